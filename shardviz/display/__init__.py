@@ -1,0 +1,68 @@
+"""The shared look: views describe, this package draws.
+
+A view subclasses `View` and returns small immutable records:
+
+- a `Panel` is one chart, made of marks (`Bars`, `Boxes`, `Points`, `Lines`, `Heatmap`, `Guide`,
+  `Band`); `rank_bars`, `ranked_bars` and `traffic_map` make the usual ones at any world size;
+- a `Section` is text or a table, made with the functions of `markup`;
+- a `Choice`, `Slider` or `Entry` is a control.
+
+The same records become the live widget, the static card, the plotly figure and the offline page.
+The headline, the origin, the findings and the rank selector are added here. Every `str` in a record
+is plain text and is escaped here; a newline breaks a line in hover text. `comparison.py` is a small
+view to start from.
+
+Importing this package loads neither plotly nor ipywidgets.
+"""
+
+from shardviz.display import markup, palette
+from shardviz.display.charts import rank_bars, ranked_bars, traffic_map
+from shardviz.display.controls import Choice, Control, Entry, Slider
+from shardviz.display.marks import (
+    Axis,
+    Band,
+    Bars,
+    Block,
+    Boxes,
+    Guide,
+    Heatmap,
+    Lines,
+    Mark,
+    Panel,
+    Pick,
+    Points,
+    Section,
+)
+from shardviz.display.view import State, View
+from shardviz.display.wording import byte_size, counted, listed, shorten
+
+__all__ = [
+    "Axis",
+    "Band",
+    "Bars",
+    "Block",
+    "Boxes",
+    "Choice",
+    "Control",
+    "Entry",
+    "Guide",
+    "Heatmap",
+    "Lines",
+    "Mark",
+    "Panel",
+    "Pick",
+    "Points",
+    "Section",
+    "Slider",
+    "State",
+    "View",
+    "byte_size",
+    "counted",
+    "listed",
+    "markup",
+    "palette",
+    "rank_bars",
+    "ranked_bars",
+    "shorten",
+    "traffic_map",
+]

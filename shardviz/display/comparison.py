@@ -1,0 +1,64 @@
+"""The view of a comparison between two reports."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardviz.display import markup, palette
+from shardviz.display.charts import name_axis
+from shardviz.display.marks import Axis, Bars, Block, Panel, Section
+from shardviz.display.view import State, View
+from shardviz.display.wording import amount
+
+MOST_PAIRS = 12
+
+
+class ComparisonView(View[Any]):
+    title = "Comparison"
+
+    @property
+    def ranks(self) -> int:
+        return 0
+
+    def blocks(self, state: State) -> Sequence[Block]:
+        return [*self._chart(), *self._tables()]
+
+    def card(self) -> Sequence[Block]:
+        return self.blocks({})[:1]
+
+    def _tables(self) -> list[Section]:
+        return [
+            Section(name.replace("_", " ").capitalize(), markup.frame_table(frame), wide=True)
+            for name, frame in self.report.frames.items()
+            if len(frame)
+        ]
+
+    def _chart(self) -> list[Panel]:
+        summary, facts = self.report.summary, self.report._facts
+        if summary.empty or not {"before", "after"} <= set(summary.columns):
+            return []
+        rows = summary.head(MOST_PAIRS)
+        keys = rows.iloc[:, : list(rows.columns).index("before")]
+        labels = [
+            " · ".join(_label(name, value) for name, value in row.items())
+            for row in keys.to_dict("records")
+        ]
+        marks = []
+        for name, shift, colour in (("before", -0.2, palette.MUTED), ("after", 0.2, palette.BLUE)):
+            values = rows[name].to_numpy(dtype=float, na_value=0)
+            written = [amount(value, facts["unit"]) for value in values]
+            at = np.arange(len(rows)) + shift
+            marks.append(
+                Bars(
+                    at, values, name=name, colour=colour, width=0.38, horizontal=True, text=written
+                )
+            )
+        note = f"The first {len(rows)} of {len(summary):,}." if len(summary) > len(rows) else ""
+        x, y = Axis(unit=facts["unit"]), name_axis(labels)
+        height = 56 + 38 * len(rows)
+        return [Panel(facts["title"], marks, x=x, y=y, height=height, note=note, wide=True)]
+
+
+def _label(column: str, value: object) -> str:
+    return value if isinstance(value, str) else f"{column} {value}"

@@ -1,0 +1,197 @@
+"""The records that stand between a view and whatever draws it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from markupsafe import Markup
+
+from shardviz.display import palette
+
+Numbers = Sequence[float] | np.ndarray
+Unit = Literal["number", "bytes", "percent"]
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Clicking a mark's i-th item sets `control` ("rank", or a view's own) to `values[i]`."""
+
+    control: str
+    values: Sequence[Any] | np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class Series:
+    """What most marks have. Marks with a `name` are listed in the legend."""
+
+    name: str = ""
+    colour: str = palette.BLUE
+    hover: Sequence[str] | None = None
+    pick: Pick | None = None
+
+
+@dataclass(frozen=True)
+class Bars(Series):
+    """Bars centred on `at`. Those of one panel with equal `at` are stacked, in order."""
+
+    at: Numbers
+    values: Numbers
+    _: KW_ONLY
+    width: float = 0.8
+    horizontal: bool = False
+    text: Sequence[str] | None = None  # written past each bar's end
+
+
+@dataclass(frozen=True)
+class Boxes(Series):
+    """Rectangles. `text` is written inside those that have room."""
+
+    x0: Numbers
+    x1: Numbers
+    y0: Numbers
+    y1: Numbers
+    _: KW_ONLY
+    shade: Numbers | float = 1.0  # from 0 (nearly clear) to 1 (solid); one value, or one a box
+    pattern: str = ""  # one of / \ x - | + .
+    outline: str | None = None  # a colour; by default a hairline of background
+    filled: bool = True
+    text: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Points(Series):
+    """Markers, by default in the symbol that goes with their colour."""
+
+    x: Numbers
+    y: Numbers
+    _: KW_ONLY
+    size: Numbers | float = 7  # pixels; 0 draws the text alone
+    symbol: str | None = None  # plotly's name: "circle-open" makes a ring, "line-ns-open" a tick
+    opacity: float = 1.0
+    text: Sequence[str] | None = None
+    text_position: str = "top center"
+
+
+@dataclass(frozen=True)
+class Lines(Series):
+    """A line through the points, broken at each NaN."""
+
+    x: Numbers
+    y: Numbers
+    _: KW_ONLY
+    width: float = 2
+    dashed: bool = False
+    opacity: float = 1.0
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    """`values[row][column]`, shaded from 0 up; NaN is left blank. `pick` has a value a row."""
+
+    values: np.ndarray
+    _: KW_ONLY
+    x: Numbers | None = None  # cell centres, or one more edges than cells
+    y: Numbers | None = None
+    colour: str = palette.BLUE
+    unit: Unit = "number"
+    hover: Sequence[Sequence[str]] | None = None
+    text: Sequence[Sequence[str]] | None = None
+    pick: Pick | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guide:
+    """A dashed line across the panel at `x` or `y`, such as a mean; `name` goes in the legend."""
+
+    x: float | None = None
+    y: float | None = None
+    name: str = ""
+    colour: str = palette.INK
+
+
+@dataclass(frozen=True, kw_only=True)
+class Band:
+    """A tinted strip behind the marks, between two `x` or two `y`: the chosen rank, say."""
+
+    x: tuple[float, float] | None = None
+    y: tuple[float, float] | None = None
+    colour: str = palette.MUTED
+
+
+Mark = Bars | Boxes | Points | Lines | Heatmap | Guide | Band
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis. `ticks` names positions; long names are shortened."""
+
+    title: str = ""
+    _: KW_ONLY
+    ticks: Mapping[float, str] | None = None
+    range: tuple[float, float] | None = None
+    unit: Unit = "number"
+    integer: bool = False  # whole-number ticks only; needs `range`
+    log: bool = False
+    reverse: bool = False
+    hidden: bool = False
+    grid: bool = True
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One chart. Panels that are not `wide` pair up where the cell has room.
+
+    `note` says how to read it and what was left out.
+    """
+
+    title: str
+    marks: Sequence[Mark]
+    _: KW_ONLY
+    x: Axis = Axis()
+    y: Axis = Axis()
+    height: int = 250
+    wide: bool = False
+    note: str = ""
+    hover_by: Literal["closest", "x", "y"] = "closest"  # "x": anywhere in a column hits its bar
+
+
+@dataclass(frozen=True)
+class Section:
+    """Text or a table, from the functions of `markup`."""
+
+    title: str
+    body: Markup | str
+    _: KW_ONLY
+    wide: bool = False
+    note: str = ""
+
+
+Block = Panel | Section
+
+
+def stacked(marks: Sequence[Mark]) -> list[tuple[Bars, np.ndarray]]:
+    """Each `Bars` among the marks, with the values that its bars start from."""
+    tops: dict[bytes, np.ndarray] = {}
+    result = []
+    for bars in marks:
+        if isinstance(bars, Bars):
+            place = np.asarray(bars.at, dtype=float).tobytes()
+            base = tops.get(place, np.zeros(len(bars.at)))
+            tops[place] = base + np.asarray(bars.values, dtype=float)
+            result.append((bars, base))
+    return result
+
+
+def pattern_of(mark: Mark, panel: Panel) -> str:
+    """Bars are patterned only where there is another series to tell them from."""
+    if isinstance(mark, Boxes):
+        return mark.pattern
+    if not isinstance(mark, Bars):
+        return ""
+    colours = {other.colour for other in panel.marks if isinstance(other, Bars)}
+    return palette.PATTERNS.get(mark.colour, "") if len(colours) > 1 else ""
+
+
+def symbol_of(points: Points) -> str:
+    return points.symbol or palette.SYMBOLS.get(points.colour, "circle")

@@ -1,0 +1,143 @@
+"""HTML in which users' text stays text.
+
+Every function escapes a plain `str` and passes on `Markup`. Styles are inline, because an untrusted
+notebook drops `<style>`, and use JupyterLab's variables, so that they follow its theme.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from numbers import Integral, Real
+from typing import Any
+
+from markupsafe import Markup, escape
+
+from shardviz.display import palette
+from shardviz.display.wording import amount, counted
+
+MONO = "font-family:var(--jp-code-font-family,ui-monospace,Menlo,Consolas,monospace)"
+FAINT = "color:var(--jp-ui-font-color2,#667080)"
+RULE = "1px solid rgba(128,138,150,0.25)"
+LONGEST_CELL = 400
+
+
+def text(value: object) -> Markup:
+    """Escape a value. MathJax, which runs over outputs, finds no delimiter across an element."""
+    if isinstance(value, Markup):
+        return value
+    escaped = str(escape(str(value).encode(errors="backslashreplace").decode()))
+    return Markup(escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>"))
+
+
+def join(parts: Iterable[object], separator: object = " ") -> Markup:
+    return text(separator).join(text(part) for part in parts)
+
+
+def styled(tag: str, style: str, *content: object) -> Markup:
+    """An element with an inline style."""
+    return Markup('<{0} style="{1}">{2}</{0}>').format(tag, style, join(content, ""))
+
+
+def strong(*content: object) -> Markup:
+    return styled("b", "font-weight:600", *content)
+
+
+def faint(*content: object) -> Markup:
+    return styled("span", FAINT, *content)
+
+
+def struck(*content: object) -> Markup:
+    return styled("s", "opacity:0.65", *content)
+
+
+def code(*content: object) -> Markup:
+    return styled("span", f"{MONO};font-size:12px", *content)
+
+
+def paragraph(*content: object) -> Markup:
+    return styled("div", "margin:4px 0", *content)
+
+
+def code_block(source: str) -> Markup:
+    style = "white-space:pre-wrap;background:rgba(128,138,150,0.12);border-radius:4px"
+    return styled("div", f"{MONO};font-size:12px;{style};padding:8px 10px;margin:4px 0", source)
+
+
+def chip(label: object, colour: str = palette.MUTED, *, dropped: bool = False) -> Markup:
+    """A small coloured label, such as a mesh axis; struck out if `dropped`."""
+    fill = "transparent" if dropped else palette.faded(colour, 0.22)
+    style = (
+        f"{MONO};font-size:12px;display:inline-block;padding:0 6px;margin:1px;border-radius:4px;"
+        f"border:1px {'dashed' if dropped else 'solid'} {colour};background:{fill}"
+    )
+    return styled("span", style, struck(label) if dropped else label)
+
+
+def marked(*content: object, colour: str = palette.ORANGE) -> Markup:
+    """A box that draws the eye: a change, the current step."""
+    style = f"border-left:3px solid {colour};background:{palette.faded(colour, 0.12)}"
+    return styled("div", f"{style};padding:2px 6px", *content)
+
+
+def table(
+    header: Sequence[object],
+    rows: Iterable[Sequence[object]],
+    *,
+    most: int = 12,
+    total: int | None = None,
+    chosen: int | None = None,
+    right: Iterable[int] = (),
+) -> Markup:
+    """A table of the first `most` rows that says how many of `total` it leaves out.
+
+    Numbers are formatted and right-aligned, as are the columns in `right`: pass ids as `str`.
+    The row at index `chosen` is tinted.
+    """
+    rest = iter(rows)
+    shown = list(islice(rest, most))
+    hidden = sum(1 for _ in rest) if total is None else total - len(shown)
+    numeric = {*right, *(i for row in shown for i, cell in enumerate(row) if _is_number(cell))}
+
+    def line(tag: str, cells: Sequence[object], style: str, fill: str = "transparent") -> Markup:
+        common = f"padding:3px 8px;border-bottom:{RULE};max-width:none;{style}"
+        aligned = ("text-align:left", "text-align:right;white-space:nowrap")
+        parts = (
+            styled(tag, f"{common};{aligned[i in numeric]}", _cell(cell))
+            for i, cell in enumerate(cells)
+        )
+        return styled("tr", f"background:{fill}", *parts)
+
+    tint = palette.faded(palette.MUTED, 0.22)
+    lines = [line("th", header, f"{FAINT};font-weight:500;overflow-wrap:normal")] if header else []
+    for index, row in enumerate(shown):
+        lines.append(line("td", row, "color:inherit", tint if index == chosen else "transparent"))
+    style = "border-collapse:collapse;table-layout:auto;margin:0;font-size:13px;color:inherit"
+    body = styled("div", "overflow-x:auto", styled("table", f"{style};width:100%", *lines))
+    return body + paragraph(faint(f"{counted(hidden, 'more row')} not shown.")) if hidden else body
+
+
+def frame_table(frame: Any, *, most: int = 12) -> Markup:
+    """A DataFrame as a table. Columns of ids or hashes are written without separators."""
+    head = frame.head(most)
+    names = [str(name) for name in head.columns]
+    exact = [i for i, name in enumerate(names) if name.split("_")[-1] in ("id", "node", "hash")]
+    rows = [
+        [str(cell) if i in exact else cell for i, cell in enumerate(row)]
+        for row in head.itertuples(index=False)
+    ]
+    header = [name.replace("_", " ") for name in names]
+    return table(header, rows, most=most, total=len(frame), right=exact)
+
+
+def _is_number(cell: object) -> bool:
+    return isinstance(cell, Real) and not isinstance(cell, bool)
+
+
+def _cell(cell: Any) -> object:
+    if isinstance(cell, Markup):
+        return cell
+    if cell is None or (_is_number(cell) and cell != cell):
+        return faint("–")
+    if _is_number(cell):
+        return f"{cell:,}" if isinstance(cell, Integral) else amount(cell)
+    words = ", ".join(map(str, cell)) if isinstance(cell, list | tuple) else str(cell)
+    return words if len(words) <= LONGEST_CELL else words[:LONGEST_CELL] + "…"

@@ -1,0 +1,68 @@
+"""Numbers and names as they are written in headlines, findings and views."""
+
+import unicodedata
+from collections.abc import Iterable
+from itertools import accumulate
+
+
+def byte_size(count: float) -> str:
+    """Bytes in decimal units.
+
+    >>> byte_size(512), byte_size(14_336), byte_size(999_999)
+    ('512 B', '14.3 kB', '1 MB')
+    """
+    for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.0f} EB"
+
+
+def amount(value: float, unit: str = "number") -> str:
+    """A value in one of the units that an axis can have."""
+    if unit == "bytes":
+        return byte_size(value)
+    if unit == "percent":
+        return f"{value:.1%}"
+    if 1000 <= abs(value) < float("inf") or float(value).is_integer():
+        return f"{round(value):,}"
+    return f"{value:.3g}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """A count with its noun.
+
+    >>> counted(1, "rank"), counted(4096, "rank")
+    ('1 rank', '4,096 ranks')
+    """
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: Iterable[object], most: int = 5) -> str:
+    """A list in words that says what it leaves out.
+
+    >>> listed([1, 2, 3]), listed(range(9), most=2)
+    ('1, 2 and 3', '0, 1 and 7 more')
+    """
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most:] = [f"{len(words) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def shorten(name: str, width: int = 32) -> str:
+    """Cut the middle out of a long name, since names often differ only at their ends.
+
+    >>> shorten("embeddings.user_history.item_id", 15)
+    'embeddi…item_id'
+    """
+    if len(name) <= width and sum(map(_columns, name)) <= width:
+        return name
+    half = (width - 1) // 2
+    head = sum(used <= half for used in accumulate(map(_columns, name[:half])))
+    tail = sum(used <= half for used in accumulate(map(_columns, name[::-1][:half])))
+    return f"{name[:head]}…{name[len(name) - tail :]}"
+
+
+def _columns(character: str) -> int:
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
