@@ -1,0 +1,104 @@
+"""What this machine has room for, inside a container too."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+from shardviz.errors import InputError
+
+_MB = 1 << 20
+_TEMPLATE = 400 * _MB
+_FORKED_RANK = 12 * _MB
+_FRESH_RANK = 300 * _MB
+_PAIR = 8 << 10  # gloo connects every rank to every other
+_CUDA_RANK = 700 * _MB  # a CUDA context, on the card and about as much again on the host
+_CGROUP = Path("/sys/fs/cgroup")
+
+# Limit, use and the reclaimable part of it, in version 2 and version 1 of control groups.
+_MEMORY_FILES = [
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        "total_inactive_file",
+    ),
+]
+_CPU_FILES = [("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for names in _CPU_FILES:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
+            quota, period = map(int, " ".join(map(_read, names)).split())
+            if quota > 0:
+                return min(count or 1, math.ceil(quota / period))
+    return count or 1
+
+
+def free_memory() -> int:
+    """The bytes that new processes can have."""
+    free = psutil.virtual_memory().available
+    for limit, used, statistics, reclaimable in _MEMORY_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            cache = dict(line.split() for line in _read(statistics).splitlines())[reclaimable]
+            free = min(free, int(_read(limit)) - int(_read(used)) + int(cache))
+    return max(free, 0)
+
+
+def _read(name: str) -> str:
+    return (_CGROUP / name).read_text()
+
+
+def check_memory(size: int, device: str, *, forked: bool, has_template: bool) -> None:
+    """Refuse more local ranks than fit."""
+    each = (_FORKED_RANK if forked else _FRESH_RANK) + size * _PAIR
+    each += _CUDA_RANK if device == "cuda" else 0
+    shared = 0 if has_template or not forked else _TEMPLATE
+    needed, free = shared + size * each, free_memory()
+    if needed > free:
+        raise InputError(
+            f"{size:,} ranks need about {_gb(needed)} of memory ({size:,} × {each // _MB:,} MB + "
+            f"{shared // _MB} MB shared), and {_gb(free)} is free. Start fewer ranks; an analysis "
+            f"can still ask about a larger world with world_size=."
+        )
+
+
+def check_gpus(size: int) -> None:
+    """Refuse CUDA ranks where there is no GPU, or too little of one to share."""
+    import torch
+
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.version.cuda else "is a build without CUDA"
+        raise InputError(
+            f"device='cuda' was asked for, but torch {torch.__version__} {cause}. Use "
+            "device='cpu', or Cluster.listen(..., device='cuda') to reach GPUs on other machines."
+        )
+    cards = range(torch.cuda.device_count())
+    sharing = math.ceil(size / len(cards))
+    room = min(torch.cuda.get_device_properties(card).total_memory for card in cards)
+    if sharing * _CUDA_RANK > room:
+        raise InputError(
+            f"{size:,} ranks on {len(cards)} GPUs need about {_gb(sharing * _CUDA_RANK)} on a card "
+            f"({sharing} × {_CUDA_RANK // _MB} MB) that has {_gb(room)}. Start fewer ranks."
+        )
+
+
+def allow_descriptors(count: int) -> None:
+    """Raise this process's limit on open files, as far as the system allows."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _gb(size: int) -> str:
+    return f"{size / (1 << 30):,.1f} GB"

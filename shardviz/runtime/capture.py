@@ -1,0 +1,77 @@
+"""A rank's output. Descriptors 1 and 2 are one nameless file, which its supervisor holds too.
+
+A file, unlike a pipe, never blocks the writer, and still has the last words of a rank that died.
+"""
+
+import ctypes
+import os
+import sys
+import tempfile
+from typing import IO
+
+_HEAD, _TAIL = 1 << 16, 1 << 12  # bytes kept from either end of a flood
+_libc = ctypes.CDLL(None)
+
+
+def nameless_file() -> IO[bytes]:
+    """A file that leaves nothing on disk, and that any process only ever adds to."""
+    import fcntl
+
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the caller closes it
+    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+    return file
+
+
+def tail(descriptor: int) -> str:
+    """The end of such a file."""
+    size = os.fstat(descriptor).st_size
+    return os.pread(descriptor, _TAIL, max(0, size - _TAIL)).decode(errors="replace")
+
+
+class Capture:
+    """Reads back what this process has printed, from Python or from C."""
+
+    def __init__(self) -> None:
+        self._file = os.dup(1)
+        self._taken = 0
+        self._stream = open(  # noqa: SIM115 - lives as long as the rank
+            self._file, "w", buffering=1, encoding="utf-8", errors="backslashreplace"
+        )
+        sys.stdout = sys.stderr = self._stream
+
+    def take_lines(self) -> str:
+        """The whole lines printed since the last take, with the middle of a flood left out."""
+        size = os.lseek(self._file, 0, os.SEEK_END)
+        if size - self._taken > _HEAD + _TAIL:
+            return self._take_flood(size)
+        data = os.pread(self._file, max(0, size - self._taken), self._taken)
+        data = data[: data.rfind(b"\n") + 1]
+        self._taken += len(data)
+        return data.decode(errors="replace")
+
+    def take_rest(self) -> str:
+        """All that is left at the end of a call."""
+        if not self._stream.closed:
+            self._stream.flush()
+        _libc.fflush(None)
+        size = os.lseek(self._file, 0, os.SEEK_END)
+        if size == 0:
+            return ""
+        if os.pread(self._file, 1, size - 1) != b"\n":
+            os.write(self._file, b"\n")
+        text = self.take_lines()
+        self._empty()
+        return text
+
+    def _take_flood(self, size: int) -> str:
+        head = os.pread(self._file, _HEAD, self._taken)
+        end = os.pread(self._file, _TAIL, size - _TAIL)
+        head = head[: head.rfind(b"\n") + 1] or head + b"\n"
+        end = end[end.find(b"\n") + 1 : end.rfind(b"\n") + 1]
+        gap = f"… {size - self._taken - len(head) - len(end):,} bytes left out\n"
+        self._empty()
+        return head.decode(errors="replace") + gap + end.decode(errors="replace")
+
+    def _empty(self) -> None:
+        os.ftruncate(self._file, 0)
+        self._taken = 0

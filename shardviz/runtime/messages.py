@@ -1,0 +1,68 @@
+"""What the notebook, the supervisors and the ranks say to each other.
+
+The notebook sends a rank `("call", parcels)` or `("leave", None)`, and gets one `Reply` to each.
+It sends a supervisor `("start", places)`, or `"interrupt"`, `"kill"` or `"stacks"` with ranks.
+"""
+
+from typing import NamedTuple
+
+from shardviz.runtime.packing import Parcel
+
+# File, line number, function, and the line's text if the rank could read it.
+Frame = tuple[str, int, str, str]
+
+
+class Place(NamedTuple):
+    """Where a rank stands in the world. `life` tells it from earlier ranks of the same number."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    life: int
+
+
+class Raised(NamedTuple):
+    """One exception: its last line, and where it came from."""
+
+    summary: str
+    frames: list[Frame]
+
+
+class Failure(NamedTuple):
+    """Why a call failed on a rank."""
+
+    chain: list[Raised]  # the first cause comes first
+    is_follow_on: bool  # it only says that another rank failed, or that this one was interrupted
+    bad_input: str | None  # the message, if it is an InputError
+
+
+class Reply(NamedTuple):
+    """The end of a call on one rank."""
+
+    value: Parcel | None
+    failure: Failure | None
+    printed: str
+    in_group: bool
+
+
+class Update(NamedTuple):
+    """News from a rank whose call is still running."""
+
+    printed: str
+    done: float
+
+
+class Exit(NamedTuple):
+    """From a supervisor: a rank's process has ended. A negative code is a signal."""
+
+    rank: int
+    life: int
+    code: int
+    last_words: str
+
+
+class Stacks(NamedTuple):
+    """From a supervisor: where each of its ranks is now."""
+
+    by_rank: dict[int, list[Frame]]

@@ -1,0 +1,187 @@
+"""What `ranks=` means: who does the work of an analysis."""
+
+import contextlib
+import numbers
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from shardviz.errors import InputError
+from shardviz.runtime.cluster import Cluster, checked_size
+from shardviz.runtime.kept import kept_cluster
+from shardviz.runtime.per_rank import PerRank
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from shardviz.report import Origin
+
+Ranks: TypeAlias = "int | Cluster | ProcessGroup | None"
+
+
+class Team:
+    """The ranks that do one piece of work, whoever started them."""
+
+    size: int
+    in_job = False  # whether this process is itself one of the ranks
+
+    @property
+    def origin(self) -> "Origin":
+        """Where numbers measured by this team come from."""
+        from shardviz.report import Origin
+
+        return Origin(True, self.size, *self._backend_and_device())
+
+    def deal(self, data: Any, part: Callable[[Any, int, int], Any]) -> list[Any]:
+        """The shares for `run`, by rank: a PerRank's items, or else `part(data, rank, size)`."""
+        if isinstance(data, PerRank):
+            return list(data)
+        return [part(data, rank, self.size) for rank in range(self.size)]
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        shares: Sequence[Any] | None,
+        *args: Any,
+        label: str = "Running",
+    ) -> list[Any]:
+        """`fn(share, *args, group=group)` on every rank, or `fn(*args, group=group)`; by rank."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """Wrap the checks before a run, so that no rank of a job goes on alone."""
+        yield
+
+    def _backend_and_device(self) -> tuple[str, str]:
+        raise NotImplementedError
+
+
+class _ClusterTeam(Team):
+    """A cluster's ranks; with no cluster given, the kept one's."""
+
+    def __init__(self, size: int, cluster: Cluster | None = None) -> None:
+        self.size = size
+        self._cluster = cluster
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        shares: Sequence[Any] | None,
+        *args: Any,
+        label: str = "Running",
+    ) -> list[Any]:
+        given = contextlib.nullcontext(self._cluster) if self._cluster else kept_cluster(self.size)
+        with given as cluster:
+            return cluster._call(_InWorld(fn), shares, args, label, own_code=True)
+
+    def _backend_and_device(self) -> tuple[str, str]:
+        return (self._cluster.backend, self._cluster.device) if self._cluster else ("gloo", "cpu")
+
+
+class _InWorld:
+    """A function that is given the world's group when a rank calls it."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+
+    def __call__(self, *args: Any) -> Any:
+        import torch.distributed as dist
+
+        return self._fn(*args, group=dist.group.WORLD)
+
+
+class _JobTeam(Team):
+    """The ranks of the user's own job, of which this process is one."""
+
+    in_job = True
+
+    def __init__(self, group: "ProcessGroup") -> None:
+        self.size = group.size()
+        self._group = group
+
+    def deal(self, data: Any, part: Callable[[Any, int, int], Any]) -> list[Any]:
+        """One share only: this rank's own."""
+        return [data[self._group.rank()] if isinstance(data, PerRank) else data]
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        shares: Sequence[Any] | None,
+        *args: Any,
+        label: str = "Running",
+    ) -> list[Any]:
+        from shardviz import collectives
+
+        own = [] if shares is None else [shares[self._group.rank() if len(shares) > 1 else 0]]
+        with _random_state_kept(), self.checking():
+            result = fn(*own, *args, group=self._group)
+        return collectives.all_gather(result, self._group, allow_pickle=True)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        from shardviz import collectives
+
+        with collectives.together(self._group):
+            yield
+
+    def _backend_and_device(self) -> tuple[str, str]:
+        import torch.distributed as dist
+
+        from shardviz import collectives
+
+        device = collectives.group_device(self._group).type
+        config = dict(pair.split(":") for pair in dist.get_backend_config(self._group).split(","))
+        return config[device], device
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """A job must train the same with an analysis in it as without."""
+    import random
+
+    import numpy as np
+    import torch
+
+    cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(cards):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def team_for(ranks: Ranks, *inputs: Any, default: int = 4) -> Team:
+    """The team that `ranks=` names, checked against any PerRank among `inputs`. Starts nothing."""
+    counts = [len(data) for data in inputs if isinstance(data, PerRank)]
+    if ranks is None:
+        ranks = counts[0] if counts else default
+    team = _team(ranks)
+    for count in counts:
+        if count != team.size:
+            raise InputError(
+                f"PerRank has {count} items, but there are {team.size} ranks. "
+                "Give one item for each rank."
+            )
+    return team
+
+
+def _team(ranks: Any) -> Team:
+    if isinstance(ranks, Cluster):
+        return _ClusterTeam(ranks.size, ranks)
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and isinstance(ranks, dist.ProcessGroup):
+        return _JobTeam(ranks)
+    if not isinstance(ranks, numbers.Integral):
+        raise InputError(
+            f"ranks={ranks!r} does not say who does the work. Give a number of local ranks, "
+            "a Cluster, or inside a job its ProcessGroup."
+        )
+    if dist is not None and ranks == dist.GroupMember.NON_GROUP_MEMBER:
+        raise InputError(
+            f"ranks={ranks} is what torch's new_group returns on a rank outside the group. "
+            "Call this on the group's members only."
+        )
+    return _ClusterTeam(checked_size(ranks))

@@ -1,0 +1,99 @@
+"""The template: a clean process that loads everything once, for all ranks to be forked from.
+
+It never touches CUDA or starts a thread. For each line on its input it forks the supervisor of one
+local cluster, and it ends when the notebook does.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import sys
+import threading
+from typing import Any
+
+from shardviz.runtime import handshake, process
+from shardviz.runtime.supervisor import Supervisor
+
+# These keep the libraries from starting threads as they load, which a fork would not carry over.
+SINGLE_THREADED = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+}
+
+# What a rank loads after the fork it pays for alone, in time and memory.
+MODULES = (
+    "torch",
+    "torch.distributed",
+    "numpy.random",
+    "pandas",
+    "pyarrow",
+    "shardviz.collectives",
+    "shardviz.io",
+    "shardviz.axes.on_rank",
+    "shardviz.buckets.on_rank",
+    "shardviz.splits.on_rank",
+)
+KERNELS = ("shardviz.buckets.kernels", "shardviz.splits.kernels")
+
+
+def preload() -> None:
+    """Load what ranks will share. Whatever fails here fails again, and is seen, where it is used."""
+    if not process.forks():
+        return
+    os.environ.update(SINGLE_THREADED)
+    gc.disable()  # loading makes no garbage worth the search
+    for name in MODULES:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    for name in KERNELS:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name).warm_up()
+    gc.freeze()  # or each rank's collector would write to, and so copy, every shared page
+    gc.enable()
+
+
+def main(notebook: int) -> None:
+    _preload_unless_orphaned(notebook)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system reaps the supervisors
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with open(0, "rb", buffering=0, closefd=False) as requests:
+        while os.getppid() == notebook:
+            if not select.select([requests], [], [], 0.5)[0]:
+                continue
+            if not (line := requests.readline()):
+                break
+            process.fork(functools.partial(_supervise, json.loads(line), os.getpid()))
+    os._exit(0)  # unloading torch takes a second
+
+
+def _preload_unless_orphaned(notebook: int) -> None:
+    """A first preload compiles kernels, which takes longer than an orphan may live."""
+    loaded = threading.Event()
+
+    def watch() -> None:
+        while not loaded.wait(0.5):
+            if os.getppid() != notebook:
+                os._exit(0)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        preload()
+    finally:
+        loaded.set()
+        watcher.join()
+
+
+def _supervise(request: dict[str, Any], template: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.environ.clear()
+    os.environ.update({**request["environment"], **SINGLE_THREADED})
+    sys.path[:] = request["path"]
+    address, token = tuple(request["address"]), request["token"]
+    channel = handshake.connect(address, token, {"role": "supervisor", "pid": os.getpid()})
+    Supervisor(channel, address, token).serve(template)

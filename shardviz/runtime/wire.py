@@ -1,0 +1,118 @@
+"""Messages over a socket. Large buffers go from memory to the socket and back with no copy."""
+
+import pickle
+import socket
+import struct
+from collections import deque
+from collections.abc import Generator
+from typing import Any
+
+_HEAD = struct.Struct("!QQ")  # bytes of pickle, number of buffers that follow it
+_LARGE = 1 << 16  # below this, a copy costs less than a system call
+
+
+class Channel:
+    """One end of a connection whose other end has proved that it holds the token.
+
+    On a blocking socket `send` and `receive` return when they are done. On a non-blocking one they
+    do what they can and carry on at the next `flush` or `receive`, so that one thread can serve
+    many ranks and still watch the clock. Both raise OSError once the other end is gone.
+    """
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = sock
+        self._unsent: deque[memoryview] = deque()
+        self._await_message()
+
+    def send(self, message: Any) -> None:
+        """Queue a message, and start sending it."""
+        large: list[memoryview] = []
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if view.nbytes >= _LARGE:
+                large.append(view)
+            return view.nbytes < _LARGE
+
+        body = pickle.dumps(message, protocol=5, buffer_callback=is_small)
+        sizes = struct.pack(f"!{len(large)}Q", *map(len, large))
+        self._unsent.append(memoryview(_HEAD.pack(len(body), len(large)) + sizes + body))
+        self._unsent.extend(large)
+        self.flush()
+
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._unsent)
+
+    def flush(self) -> None:
+        """Send as much of the queue as the socket takes."""
+        while self._unsent:
+            try:
+                sent = self.socket.send(self._unsent[0])
+            except BlockingIOError:
+                return
+            if sent == len(self._unsent[0]):
+                self._unsent.popleft()
+            else:
+                self._unsent[0] = self._unsent[0][sent:]
+
+    def receive(self) -> Any:
+        """The next message, or None if a non-blocking socket does not hold all of it yet."""
+        while True:
+            try:
+                count = self.socket.recv_into(self._unfilled)
+            except BlockingIOError:
+                return None
+            if count == 0:
+                raise ConnectionResetError("the connection was closed")
+            self._unfilled = self._unfilled[count:]
+            if self._unfilled:
+                continue
+            try:
+                self._unfilled = memoryview(next(self._parts))
+            except StopIteration as whole:
+                self._await_message()
+                return whole.value
+
+    def close(self) -> None:
+        self._unsent.clear()
+        self.socket.close()
+
+    def _await_message(self) -> None:
+        self._parts = _parts_of_message()
+        self._unfilled = memoryview(next(self._parts))
+
+
+def _parts_of_message() -> Generator[Any, None, Any]:
+    """Yield each buffer that the socket must fill, then return the message that they hold."""
+    yield (head := bytearray(_HEAD.size))
+    length, count = _HEAD.unpack(head)
+    yield (body := bytearray(8 * count + length))
+    buffers = [_allocate(size) for size in struct.unpack_from(f"!{count}Q", body)]
+    yield from buffers
+    return pickle.loads(memoryview(body)[8 * count :], buffers=buffers)
+
+
+def _allocate(size: int) -> Any:
+    import numpy as np  # unlike a bytearray, its memory is not first filled with zeros
+
+    return np.empty(size, np.uint8)
+
+
+def watch_link(sock: socket.socket, seconds: int) -> None:
+    """Have the system fail this socket once the other machine has been silent for so long.
+
+    Only for small messages: a peer that leaves a large one unread would also count as silent.
+    """
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {
+        "TCP_KEEPIDLE": 1,
+        "TCP_KEEPALIVE": 1,  # macOS's name for the same
+        "TCP_KEEPINTVL": 1,
+        "TCP_KEEPCNT": seconds,
+        "TCP_USER_TIMEOUT": seconds * 1000,
+    }
+    for name, value in options.items():
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

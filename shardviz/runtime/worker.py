@@ -1,0 +1,159 @@
+"""A rank: it runs the notebook's calls, one at a time, until its connection closes."""
+
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+from shardviz.errors import InputError, RankError
+from shardviz.runtime import capacity, handshake, progress, world
+from shardviz.runtime.capture import Capture
+from shardviz.runtime.messages import Failure, Place, Raised, Reply, Update
+from shardviz.runtime.packing import Parcel, pack, unpack
+from shardviz.runtime.wire import Channel
+
+_UPDATE_EVERY = 0.25  # seconds
+_PR_SET_PDEATHSIG = 1
+
+# What gloo, NCCL and the store say to a rank whose peer has gone.
+_PEER_IS_GONE = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe",
+    "Socket closed",
+    "Connection was likely closed",
+    "remote process exited",
+    "communicator was aborted",
+)
+
+
+def serve(address: tuple[str, int], token: str, place: Place, stack_file: int) -> None:
+    """Be this rank. SIGUSR1 writes its stack to `stack_file`, even while C code holds the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    faulthandler.register(signal.SIGUSR1, stack_file, all_threads=True)
+    faulthandler.enable(2, all_threads=False)
+    _settle_in(place)
+    hello = {"role": "rank", "rank": place.rank, "life": place.life, "pid": os.getpid()}
+    _Worker(handshake.connect(address, token, hello)).serve()
+
+
+def _settle_in(place: Place) -> None:
+    import numpy as np
+    import pyarrow
+    import torch
+
+    os.environ.update(
+        RANK=str(place.rank),
+        WORLD_SIZE=str(place.size),
+        LOCAL_RANK=str(place.local_rank),
+        LOCAL_WORLD_SIZE=str(place.local_size),
+    )
+    threads = max(1, capacity.cores() // place.local_size)
+    torch.set_num_threads(threads)
+    pyarrow.set_cpu_count(threads)
+    # Forked ranks would all draw the same "random" numbers.
+    torch.default_generator.seed()
+    np.random.seed()
+
+
+class _Worker:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._capture = Capture()
+        self._sending = threading.Lock()
+        self._in_call = False
+        self._interruptible = False
+        world.address = channel.socket.getsockname()[0]
+
+    def serve(self) -> None:
+        signal.signal(signal.SIGINT, self._interrupt)
+        threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
+        try:
+            while True:
+                self._answer(*self._channel.receive())
+        except ConnectionError:
+            return
+
+    def _answer(self, kind: str, parcels: list[Parcel]) -> None:
+        value, failure = None, None
+        if kind == "leave":
+            world.leave()
+        else:
+            progress.set_progress(0.0)
+            self._in_call = True
+            try:
+                value = self._call(parcels)
+            except BaseException as error:
+                failure = _describe(error)
+        with self._sending:
+            self._in_call = False
+            self._channel.send(Reply(value, failure, self._capture.take_rest(), world.is_joined()))
+
+    def _call(self, parcels: list[Parcel]) -> Parcel:
+        try:
+            self._interruptible = True
+            (function, args), *own = map(unpack, parcels)
+            return pack(function(*own, *args))
+        finally:
+            self._interruptible = False
+
+    def _interrupt(self, *_: Any) -> None:
+        if self._interruptible:
+            self._interruptible = False  # once a call, so that the user's clean-up can finish
+            raise KeyboardInterrupt
+
+    def _watch(self, supervisor: int) -> None:
+        """Pass on output and progress during long calls, and never outlive the supervisor."""
+        while os.getppid() == supervisor:
+            time.sleep(_UPDATE_EVERY)
+            with self._sending:
+                if self._in_call:
+                    self._send_update()
+        os._exit(1)
+
+    def _send_update(self) -> None:
+        update = Update(self._capture.take_lines(), progress.done_here())
+        if update.printed or update.done:
+            try:
+                self._channel.send(update)
+            except OSError:
+                os._exit(1)
+
+
+def _describe(error: BaseException) -> Failure:
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and not any(link is seen for seen in chain):
+        chain.insert(0, link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    bad_input = str(error) if isinstance(error, InputError) else None
+    return Failure(list(map(_raised, chain)), any(map(_is_follow_on, chain)), bad_input)
+
+
+def _raised(error: BaseException) -> Raised:
+    frames = [
+        (frame.filename, frame.lineno or 0, frame.name, frame.line or "")
+        for frame in traceback.extract_tb(error.__traceback__)
+    ]
+    return Raised("".join(traceback.format_exception_only(error)).strip(), frames)
+
+
+def _is_follow_on(error: BaseException) -> bool:
+    if isinstance(error, RankError):
+        return error.rank not in (None, int(os.environ["RANK"]))
+    if isinstance(error, RuntimeError):
+        return any(sign in str(error.args) for sign in _PEER_IS_GONE)
+    return isinstance(error, KeyboardInterrupt)
+
+
+def serve_from_stdin() -> None:
+    """The start of a rank that is a fresh process. Its token must not be in a command line."""
+    (host, port), token, place, stack_file, sys.path[:] = json.loads(sys.stdin.readline())
+    serve((host, port), token, Place(*place), stack_file)

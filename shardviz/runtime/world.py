@@ -1,0 +1,114 @@
+"""On a rank: its device, and its membership of the default process group.
+
+The notebook imports this module only to name its functions, so torch is imported where it is used.
+"""
+
+import datetime
+import gc
+import os
+import socket
+import sys
+from typing import Any
+
+import psutil
+
+from shardviz.errors import InputError
+from shardviz.runtime import packing
+
+# The notebook keeps time for every call, so the group itself must never give up first.
+_NEVER = datetime.timedelta(days=20)
+
+address = "127.0.0.1"  # of this rank, as the notebook sees it
+_hosted_store: Any = None
+
+
+def claim_device(kind: str) -> tuple[str, str]:
+    """Make this rank's device the current one. Returns its name, and what NCCL knows it by."""
+    import torch
+
+    if kind == "cpu":
+        return "cpu", ""
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"device='cuda' was asked for, but torch {torch.__version__} finds no GPU on "
+            f"{socket.gethostname()}. Use device='cpu', or machines with GPUs and a CUDA build."
+        )
+    index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    packing.arrival_device = f"cuda:{index}"
+    card = torch.cuda.get_device_properties(index).uuid
+    return f"cuda:{index}", f"{os.environ.get('NCCL_HOSTID', '')}/{card}"
+
+
+def host_store() -> tuple[str, int]:
+    """Open a fresh store for the next group, on a free port of this rank's own address only."""
+    import torch.distributed as dist
+
+    global _hosted_store
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    server = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    port = server.getsockname()[1]
+    _hosted_store = dist.TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=_NEVER,
+        wait_for_workers=False,
+        master_listen_fd=server.detach(),
+    )
+    return address, port
+
+
+def join(store_address: tuple[str, int], backend: str, device: str, is_local: bool) -> None:
+    """Join a new default group. Every rank must call this."""
+    import torch
+    import torch.distributed as dist
+
+    _choose_interface(is_local)
+    store = _hosted_store or dist.TCPStore(*store_address, timeout=_NEVER)
+    excepthook = sys.excepthook  # torch wraps it once more for every group
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo",
+        store=store,
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=_NEVER,
+        device_id=torch.device(packing.arrival_device) if backend == "nccl" else None,
+    )
+    sys.excepthook = excepthook
+
+
+def _choose_interface(is_local: bool) -> None:
+    """Left alone, gloo listens on whatever the host name resolves to."""
+    for name, held in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in held):
+            if is_local:
+                os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
+            else:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def leave() -> None:
+    """Close this rank's groups, which frees the ranks that wait for it in a collective."""
+    import torch.distributed as dist
+
+    global _hosted_store
+    if is_joined() and "nccl" in dist.get_backend():
+        # Destroying would wait for kernels that will never end.
+        dist.distributed_c10d._abort_process_group()
+    if is_joined():
+        dist.destroy_process_group()
+    _hosted_store = None
+    gc.collect()  # a group's sockets stay open until the last reference to it goes
+
+
+def is_joined() -> bool:
+    import torch.distributed as dist
+
+    return dist.is_initialized()
+
+
+def follow(directory: str, path: list[str]) -> None:
+    """Find files and modules where the notebook finds them."""
+    os.chdir(directory)
+    sys.path[:] = path
