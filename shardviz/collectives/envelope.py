@@ -1,0 +1,97 @@
+"""The round that opens every public collective.
+
+Each rank sends all others an envelope of one fixed size: which call it is in, whether it could
+encode its value, and its message's length. A short message rides inside. As the size never
+varies, ranks that disagree learn of it instead of hanging or aborting.
+"""
+
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardviz.collectives.codec import Message, decode, encode
+from shardviz.collectives.groups import CPU, Group, name_ranks, rank_and_size, wire_device
+from shardviz.collectives.transport import gather_bytes, gather_equal
+from shardviz.errors import InputError
+
+HEADER = struct.Struct("<IIqq")  # checksum of the call, failed, length, length of the structure
+MOST_LISTED = 4
+
+
+def gather_values(
+    call: str, value: Callable[[], Any], group: Group, allow_pickle: bool = False
+) -> list[Any]:
+    """Every rank's `value()`, provided that all ranks name the same `call` and none fails."""
+    rank, size = rank_and_size(group)
+    device = wire_device(group) if size > 1 else CPU
+    problem = ""
+    try:
+        mine = value()
+        message = encode(mine, device, allow_pickle)
+    except Exception as error:  # whatever it is, the other ranks are waiting to hear
+        problem = str(error) if isinstance(error, InputError) else f"Cannot send it: {error!r}."
+        mine, message = None, encode(None, device)
+    messages = _gather_messages(call, bool(problem), message, group, size)
+    if messages is None:
+        raise _explain(gather_values("explain", lambda: (call, problem), group))
+    return [
+        mine if source == rank and type(mine) is str else decode(message, allow_pickle)
+        for source, message in enumerate(messages)
+    ]
+
+
+def _gather_messages(
+    call: str, failed: bool, message: Message, group: Group, size: int
+) -> list[Message] | None:
+    """Every rank's message; None if one failed or is in another call."""
+    if size == 1:
+        return None if failed else [message]
+    room = min(2048, max(64, 32768 // size))  # larger worlds get smaller envelopes
+    checksum, length = zlib.crc32(call.encode(errors="replace")), len(message.data)
+    envelope = np.zeros(HEADER.size + room, np.uint8)
+    HEADER.pack_into(envelope.data, 0, checksum, failed, length, message.structure)
+    if length <= room:
+        envelope[HEADER.size : HEADER.size + length] = message.data.cpu().numpy()
+    sent = torch.from_numpy(envelope).to(message.data.device)
+    envelopes = gather_equal(sent, group, size).cpu().numpy()
+    checksums, failures, lengths, structures = zip(*map(HEADER.unpack_from, envelopes), strict=True)
+    if any(failures) or len(set(checksums)) > 1:
+        return None
+    if max(lengths) > room:
+        parts = gather_bytes(message.data, lengths, group)
+    else:
+        parts = [
+            torch.from_numpy(row[HEADER.size : HEADER.size + length].copy())
+            for row, length in zip(envelopes, lengths, strict=True)
+        ]
+    return list(map(Message, parts, structures))
+
+
+def _ranks_by_text(texts: Sequence[str]) -> dict[str, list[int]]:
+    ranks = defaultdict(list)
+    for rank, text in enumerate(texts):
+        if text:
+            ranks[text].append(rank)
+    return ranks
+
+
+def input_error(problems: Sequence[str]) -> InputError:
+    """One error from each rank's problem ("" for none). It names ranks unless all say the same."""
+    if len(set(problems)) == 1:
+        return InputError(problems[0])
+    listed = list(_ranks_by_text(problems).items())[:MOST_LISTED]
+    return InputError("\n".join(f"On {name_ranks(ranks)}: {text}" for text, ranks in listed))
+
+
+def _explain(accounts: list[tuple[str, str]]) -> InputError:
+    calls, problems = zip(*accounts, strict=True)
+    if any(problems):
+        return input_error(problems)
+    listed = list(_ranks_by_text(calls).items())[:MOST_LISTED]
+    sides = "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in listed)
+    return InputError(f"The ranks disagree: {sides}. Every rank must make the same call.")

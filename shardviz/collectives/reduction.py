@@ -1,0 +1,138 @@
+"""Reducing over ranks: by the back end where it can, else by gathering and reducing locally."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from shardviz.collectives.codec import is_dense
+from shardviz.collectives.envelope import gather_values
+from shardviz.collectives.groups import Group, rank_and_size, wire_device
+from shardviz.collectives.transport import NATIVE_DTYPES
+from shardviz.errors import InputError, unknown
+
+
+@dataclass(frozen=True)
+class Op:
+    native: Any
+    of_tensors: Callable[[Any, Any], Any]
+    of_arrays: Callable[[Any, Any], Any]
+    of_numbers: Callable[[Any, Any], Any]
+    orders: bool = False
+
+
+def _least(a: Any, b: Any) -> Any:
+    return b if b < a or b != b else a  # a NaN wins, as in torch
+
+
+def _greatest(a: Any, b: Any) -> Any:
+    return b if b > a or b != b else a
+
+
+OPS = {
+    "sum": Op(dist.ReduceOp.SUM, torch.add, np.add, operator.add),
+    "min": Op(dist.ReduceOp.MIN, torch.minimum, np.minimum, _least, orders=True),
+    "max": Op(dist.ReduceOp.MAX, torch.maximum, np.maximum, _greatest, orders=True),
+    "product": Op(dist.ReduceOp.PRODUCT, torch.mul, np.multiply, operator.mul),
+}
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def all_reduce(value: Any, op: str = "sum", group: Group = None) -> Any:
+    """The "sum", "min", "max" or "product" of every rank's value, on every rank.
+
+    >>> sv.collectives.all_reduce({"ids": 2**64 + 1, "loss": 0.1}, "MAX")
+    {'ids': 18446744073709551617, 'loss': 0.1}
+
+    Values are tensors, arrays, numbers, and lists, tuples and dicts of these, alike in shape and
+    dtype on every rank. Tensors keep their dtype, so a sum of bools is their "or". The input is
+    never changed.
+    """
+    name = str(op).lower()
+    native = is_dense(value) and _is_native(value.dtype, name) and rank_and_size(group)[1] > 1
+
+    def share() -> Any:
+        if name not in OPS:
+            raise unknown("op", op, OPS)
+        if not native:
+            return value
+        return OPS[name].orders and value.is_floating_point() and bool(value.isnan().any())
+
+    call = f"all_reduce({name!r}) on {_form(value) if is_dense(value) else 'a value'}"
+    shares = gather_values(call, share, group)
+    if not native:
+        return combine(shares, OPS[name])
+    if any(shares):  # the back ends' min and max drop a NaN or not, by the order of the ranks
+        return combine(gather_values(call, lambda: value, group), OPS[name])
+    device = wire_device(group, value.device)
+    result = value.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+    dist.all_reduce(result, OPS[name].native, group=group)
+    return result.to(value.device)
+
+
+def _is_native(dtype: torch.dtype, op: str) -> bool:
+    return dtype in NATIVE_DTYPES or (op == "sum" and dtype in (torch.complex64, torch.complex128))
+
+
+def _form(value: Any) -> str:
+    """What must be alike on every rank, in words."""
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return f"a {value.dtype} array of shape {value.shape}"
+    if isinstance(value, Number | np.bool_):
+        return "a number"
+    if isinstance(value, list | tuple):
+        return f"a sequence of {len(value)}"
+    if isinstance(value, dict):
+        return f"a dict with the keys {', '.join(sorted(map(repr, value)))}"
+    return ""
+
+
+def combine(values: Sequence[Any], op: Op) -> Any:
+    """Reduce gathered values in rank order, so that every rank gets the same bits or error."""
+    first, forms = values[0], [_form(value) for value in values]
+    for rank, form in enumerate(forms):
+        if not form:
+            raise InputError(
+                f"Cannot reduce the {type(values[rank]).__name__} on rank {rank}. Pass tensors, "
+                "arrays or numbers, or use all_gather."
+            )
+        if form != forms[0]:
+            raise InputError(
+                f"The ranks disagree: rank 0 holds {forms[0]}, and rank {rank} {form}. "
+                "Values to reduce must be alike on every rank."
+            )
+    if isinstance(first, dict):
+        return {key: combine([value[key] for value in values], op) for key in first}
+    if isinstance(first, list | tuple):
+        items = [combine(column, op) for column in zip(*values, strict=True)]
+        return items if isinstance(first, list) else tuple(items)
+    if op.orders and any(map(_is_complex, values)):
+        raise InputError("Complex numbers have no min or max. Reduce their abs() instead.")
+    if isinstance(first, torch.Tensor):
+        return _combine_tensors([value.to(first.device) for value in values], op)
+    return reduce(op.of_arrays if isinstance(first, np.ndarray) else op.of_numbers, values)
+
+
+def _is_complex(value: Any) -> bool:
+    return value.is_complex() if isinstance(value, torch.Tensor) else np.iscomplexobj(value)
+
+
+def _combine_tensors(tensors: list[torch.Tensor], op: Op) -> torch.Tensor:
+    dtype = tensors[0].dtype
+    if dtype in _SIGNED:
+        # Torch lacks their arithmetic. Signed sums and products have the same bits, and flipping
+        # the top bit keeps the order.
+        flip = torch.iinfo(_SIGNED[dtype]).min if op.orders else 0
+        signed = [tensor.view(_SIGNED[dtype]) ^ flip for tensor in tensors]
+        return (reduce(op.of_tensors, signed) ^ flip).view(dtype)
+    if dtype.is_floating_point and dtype.itemsize == 1:  # nor has it float8's
+        return reduce(op.of_tensors, [tensor.float() for tensor in tensors]).to(dtype)
+    return reduce(op.of_tensors, tensors)
