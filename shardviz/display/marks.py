@@ -99,6 +99,10 @@ class Heatmap:
     text: Sequence[Sequence[str]] | None = None
     pick: Pick | None = None
 
+    @property
+    def greatest(self) -> float:
+        return float(np.nan_to_num(np.asarray(self.values, dtype=float)).max(initial=0))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Guide:

@@ -47,3 +47,7 @@ class View(Generic[Shown]):
     def rank_page(self, rank: int) -> Sequence[Block]:
         """What this one rank holds, for the dashboard's page that joins all reports."""
         return ()
+
+    def notable_ranks(self) -> Sequence[int]:
+        """The ranks that an offline page must keep when it cannot keep all, first things first."""
+        return ()

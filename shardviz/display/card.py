@@ -1,0 +1,139 @@
+"""The static card: what a report shows under a cell, with no script, style sheet or kernel."""
+
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+
+from shardviz.display import chrome, markup, svg
+from shardviz.display.layout import round_step
+from shardviz.display.marks import Block, Guide, Panel, Section, pattern_of, stacked
+from shardviz.display.wording import amount, shorten
+
+BUDGET = 190_000  # bytes
+
+# The plot's left edge and width as shares of the image; its top and foot in pixels.
+_LEFT, _WIDTH, _TOP, _FOOT = 0.085, 0.905, 18, 34
+
+
+def card(report: Any) -> str:
+    top, bottom = chrome.headline(report), chrome.findings(report)
+    room = BUDGET - len((top + bottom).encode())
+    parts = []
+    for block in report._make_view().card():
+        drawn = _block(block)
+        size = len(drawn.encode())
+        if size > room:
+            drawn = markup.faint(f"{shorten(block.title)}: too large for a card; see .widget().")
+        room -= len(drawn.encode())
+        parts.append(markup.styled("div", "margin:12px 0 8px", drawn))
+    return str(markup.styled("div", f"{chrome.TEXT};width:100%", top, *parts, bottom))
+
+
+def _block(block: Block) -> Markup:
+    if isinstance(block, Section):
+        body = markup.text(block.body)
+    elif any(bars.horizontal for bars, _ in stacked(block.marks)):
+        body = _rows(block)
+    else:
+        body = _columns(block)
+    return chrome.heading(block) + body + chrome.footnote(block)
+
+
+def _tallest(panel: Panel) -> float:
+    tops = [np.max(base + bars.values, initial=0) for bars, base in stacked(panel.marks)]
+    return float(max(tops, default=0)) or 1.0
+
+
+def _columns(panel: Panel) -> Markup:
+    """Upright bars with their axes, as one image."""
+    stacks = stacked(panel.marks)
+    places = np.concatenate([[], *(bars.at for bars, _ in stacks)])
+    first, last = panel.x.range or (places.min(initial=0) - 0.5, places.max(initial=0) + 0.5)
+    guides = [mark.y for mark in panel.marks if isinstance(mark, Guide) and mark.y is not None]
+    tallest, height = max([_tallest(panel), *guides]), min(panel.height, 220)
+    floor = height - _FOOT
+
+    def x(at: float) -> str:
+        return svg.percent(_LEFT + _WIDTH * (at - first) / (last - first))
+
+    def y(value: float) -> float:
+        return round(floor - (floor - _TOP) * value / tallest, 1)
+
+    def label(words: str, left: str, top: float, anchor: str = "middle") -> Markup:
+        return svg.element("text", words, x=left, y=top, fill=svg.GREY, text_anchor=anchor)
+
+    def rule(value: float, **style: object) -> Markup:
+        ends = {"x1": x(first), "x2": x(last), "y1": y(value), "y2": y(value)}
+        return svg.element("line", "", stroke=svg.GREY, **ends, **style)
+
+    parts = []
+    step = round_step(tallest, 5)
+    for value in np.arange(
+        0, tallest * 1.001, step if panel.y.unit == "percent" or tallest < 1 else max(step, 1)
+    ):
+        parts.append(rule(value, stroke_opacity=0.22))
+        tick = _tick(value, panel.y.unit)
+        parts.append(label(tick, svg.percent(_LEFT - 0.008), y(value) + 4, "end"))
+    for index, (bars, base) in enumerate(stacks):
+        definition, fill = svg.fill(f"p{index}", bars.colour, pattern_of(bars, panel))
+        width = svg.percent(_WIDTH * bars.width / (last - first))
+        tops = base + bars.values
+        boxes = [
+            svg.element(
+                "rect",
+                x=x(at - bars.width / 2),
+                y=y(top),
+                width=width,
+                height=round(y(low) - y(top), 1),
+            )
+            for at, low, top in zip(bars.at, base, tops, strict=True)
+            if y(top) < y(low)
+        ]
+        parts += [definition, svg.element("g", Markup().join(boxes), fill=fill)]
+        if bars.text is not None:
+            written = zip(bars.text, bars.at, tops, strict=True)
+            parts += [label(words, x(at), y(top) - 5) for words, at, top in written]
+    parts += [rule(value, stroke_width=1.4, stroke_dasharray="5 3") for value in guides]
+    every = 1 if last - first <= 16 else int(round_step(last - first, 12))
+    numbered = {at: f"{at:,}" for at in range(int(np.ceil(first)), int(last) + 1, every)}
+    for at, name in (panel.x.ticks or numbered).items():
+        parts.append(label(shorten(name, 16), x(at), floor + 15))
+    parts.append(label(panel.x.title, x((first + last) / 2), height - 3))
+    return svg.image(parts, height=height, alt=panel.title)
+
+
+def _tick(value: float, unit: str) -> str:
+    if unit == "number":
+        for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+            if value >= size:
+                return f"{value / size:g}{suffix}"
+    return f"{value:.0%}" if unit == "percent" else amount(value, unit)
+
+
+def _rows(panel: Panel) -> Markup:
+    """Level bars, a table row each, so that their names and values stay real text."""
+    longest = _tallest(panel)
+    pieces: dict[float, list[Markup]] = {}
+    written: dict[float, str] = {}
+    for index, (bars, base) in enumerate(stacked(panel.marks)):
+        definition, fill = svg.fill(f"p{index}", bars.colour, pattern_of(bars, panel))
+        for row, (at, low, value) in enumerate(zip(bars.at, base, bars.values, strict=True)):
+            left, width = svg.percent(low / longest), svg.percent(value / longest)
+            box = svg.element("rect", x=left, width=width, height=14, fill=fill)
+            pieces.setdefault(at, []).extend([definition, box])
+            written[at] = amount(low + value, panel.x.unit) if bars.text is None else bars.text[row]
+    names = dict(panel.y.ticks or {})
+    cell = "padding:2px 8px 2px 0;max-width:none;border:none"
+    rows = [
+        markup.styled(
+            "tr",
+            "background:transparent",
+            markup.styled("td", f"{cell};text-align:right", shorten(names.pop(round(at), ""), 60)),
+            markup.styled("td", f"{cell};width:55%", svg.image(pieces[at], height=14)),
+            markup.styled("td", f"{cell};text-align:left;white-space:nowrap", written[at]),
+        )
+        for at in sorted(pieces)
+    ]
+    style = "table-layout:auto;width:100%;margin:0;font-size:12px;color:inherit"
+    return markup.styled("table", style, *rows)

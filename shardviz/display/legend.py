@@ -1,0 +1,79 @@
+"""A panel's legend, in HTML so that it wraps instead of covering the chart."""
+
+from markupsafe import Markup
+
+from shardviz.display import markup, palette, svg
+from shardviz.display.marks import (
+    Band,
+    Bars,
+    Boxes,
+    Guide,
+    Heatmap,
+    Lines,
+    Panel,
+    Points,
+    pattern_of,
+    symbol_of,
+)
+from shardviz.display.wording import amount, shorten
+
+_SYMBOL_PATHS = {
+    "circle": "M3 6a5 5 0 1 0 10 0a5 5 0 1 0-10 0",
+    "diamond": "M8 0l6 6-6 6-6-6z",
+    "square": "M3.5 1.5h9v9h-9z",
+    "triangle-up": "M8 1l6 10H2z",
+    "triangle-down": "M8 11l6-10H2z",
+    "cross": "M6 1h4v3h3v4h-3v3H6V8H3V4h3z",
+    "x": "M3 3l2-2 3 3 3-3 2 2-3 3 3 3-2 2-3-3-3 3-2-2 3-3z",
+    "star": "M8 0l1.5 4.2H14l-3.6 2.9 1.4 4.5L8 9l-3.8 2.6 1.4-4.5L2 4.2h4.5z",
+    "line-ns": "M8 0v12",
+}
+
+
+def legend(panel: Panel) -> Markup:
+    keys: dict[str, Markup] = {}
+    for mark in panel.marks:
+        if isinstance(mark, Heatmap):
+            keys[""] = _scale(mark)
+        elif not isinstance(mark, Band) and mark.name and mark.name not in keys:
+            swatch = svg.image(_swatch(mark, panel), width=16, height=12)
+            keys[mark.name] = markup.join([swatch, shorten(mark.name, 44)])
+    style = "display:inline-block;margin-right:14px;font-size:12px"
+    return markup.join(markup.styled("span", style, key) for key in keys.values())
+
+
+def _scale(heatmap: Heatmap) -> Markup:
+    if not heatmap.greatest:
+        return markup.faint("none")
+    steps = [
+        svg.element(
+            "rect", x=8 * i, width=8, height=10, fill=heatmap.colour, opacity=0.08 + i / 7.5
+        )
+        for i in range(7)
+    ]
+    scale = svg.image(steps, width=56, height=10)
+    return markup.join(["0", scale, amount(heatmap.greatest, heatmap.unit)])
+
+
+def _swatch(mark: Bars | Boxes | Points | Lines | Guide, panel: Panel) -> list[Markup]:
+    colour = svg.GREY if mark.colour == palette.INK else mark.colour
+    if isinstance(mark, Points):
+        symbol = symbol_of(mark)
+        path = _SYMBOL_PATHS.get(symbol.removesuffix("-open"), _SYMBOL_PATHS["circle"])
+        if symbol.endswith("-open"):
+            return [svg.element("path", d=path, fill="none", stroke=colour, stroke_width=1.8)]
+        return [svg.element("path", d=path, fill=colour)]
+    if isinstance(mark, Lines | Guide):
+        dashes = "4 2" if isinstance(mark, Guide) or mark.dashed else "none"
+        return [
+            svg.element("path", d="M0 6h16", stroke=colour, stroke_width=2, stroke_dasharray=dashes)
+        ]
+    ground, ink, outline = colour, "#ffffff", "none"
+    if isinstance(mark, Boxes):
+        shade = mark.filled * (mark.shade if isinstance(mark.shade, int | float) else 1)
+        ground = palette.faded(colour, shade)
+        ink = ink if shade > 0.75 else colour
+        outline = svg.GREY if mark.outline == palette.INK else mark.outline or "none"
+    definition, fill = svg.fill("key", ground, pattern_of(mark, panel), ink)
+    box = svg.element("rect", x=1, y=1, width=14, height=10, rx=2, fill=fill, stroke=outline)
+    return [definition, box]

@@ -1,0 +1,98 @@
+// Draws blocks (HTML, with or without a chart) into an element, for the widget and the offline page.
+// Charts follow the element's width and the page's theme. All HTML was escaped in Python.
+
+const CONFIG = { displayModeBar: false, typesetMath: false, showTips: false };
+
+function themed(element, value) {
+  const style = getComputedStyle(element);
+  const paper = style.getPropertyValue("--jp-layout-color0").trim() || PAPER;
+  const colours = { [INK]: style.color, [PAPER]: paper };
+  const isColour = (key) => key.endsWith("color");
+  return JSON.parse(JSON.stringify(value), (key, item) =>
+    isColour(key) && typeof item === "string" ? (colours[item] ?? item) : item,
+  );
+}
+
+function child(parent, className) {
+  return parent.appendChild(Object.assign(document.createElement("div"), { className }));
+}
+
+function mountCanvas(root, plotlyReady, onPick) {
+  root.classList.add("sv-canvas");
+  const slots = [];
+  let Plotly;
+
+  function picked(event) {
+    const point = event.points.find((one) => one.data.meta?.control);
+    if (!point) return;
+    const index = [point.pointNumber].flat()[0]; // a heatmap gives [row, column]
+    onPick(point.data.meta.control, point.data.meta.values[index]);
+  }
+
+  function paint(slot) {
+    const { block, chart } = slot;
+    const width = chart.clientWidth; // 0 in a hidden tab, which is painted when it is shown
+    if (!Plotly || !block.data || !width) return;
+    const wanted = [slot.json, width, getComputedStyle(root).color].join();
+    if (wanted === slot.painted) return;
+    slot.painted = wanted;
+    const { data, layout } = themed(root, block);
+    const fresh = !chart.on;
+    Plotly.react(chart, data, { ...layout, width }, CONFIG);
+    if (fresh) chart.on("plotly_click", picked);
+  }
+
+  function clear(slot) {
+    if (slot.painted) Plotly.purge(slot.chart);
+    slot.painted = null;
+  }
+
+  const paintAll = () => requestAnimationFrame(() => slots.forEach(paint));
+  const sizes = new ResizeObserver(paintAll);
+  const themes = new MutationObserver(paintAll);
+  const scheme = matchMedia("(prefers-color-scheme: dark)");
+  themes.observe(document.body, { attributes: true });
+  scheme.addEventListener("change", paintAll);
+  plotlyReady.then((library) => {
+    Plotly = library;
+    root.classList.add("sv-ready");
+    paintAll();
+  });
+
+  function addSlot() {
+    const box = child(root, "sv-block");
+    const [above, chart, below] = ["sv-above", "sv-chart", "sv-below"].map((n) => child(box, n));
+    sizes.observe(chart);
+    return { box, above, chart, below };
+  }
+
+  function show(blocks) {
+    for (const slot of slots.splice(blocks.length)) {
+      clear(slot);
+      sizes.unobserve(slot.chart);
+      slot.box.remove();
+    }
+    blocks.forEach((block, index) => {
+      const slot = (slots[index] ??= addSlot());
+      const json = JSON.stringify(block);
+      if (json === slot.json) return;
+      Object.assign(slot, { block, json });
+      slot.box.classList.toggle("sv-wide", block.wide);
+      slot.above.innerHTML = block.above;
+      slot.below.innerHTML = block.below;
+      slot.chart.hidden = !block.data;
+      if (block.data) slot.chart.style.height = `${block.layout.height}px`;
+      else clear(slot);
+    });
+    slots.forEach(paint);
+  }
+
+  function close() {
+    show([]);
+    sizes.disconnect();
+    themes.disconnect();
+    scheme.removeEventListener("change", paintAll);
+  }
+
+  return { show, close };
+}
