@@ -1,0 +1,175 @@
+"""An embedding table, as far as routing and memory are concerned."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from itertools import pairwise
+from numbers import Integral
+from typing import Any, Literal
+
+from shardviz.errors import InputError, unknown
+
+KINDS = ("ordinary", "virtual", "managed")
+MOST_ROWS = 2**63 - 1
+MOST_BUCKETS = 2**20
+BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4, "int2": 2}
+_TORCHREC_DTYPES = {
+    "FP32": "float32",
+    "FP16": "float16",
+    "BF16": "bfloat16",
+    "INT8": "int8",
+    "UINT8": "int8",
+    "NFP8": "int8",
+    "INT4": "int4",
+    "INT2": "int2",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    """An embedding table that is sharded by rows.
+
+    >>> sv.buckets.Table("user", rows=10 * 2**40, buckets=10, kind="virtual")
+    Table('user', rows=10995116277760, kind='virtual', buckets=10)
+
+    - `kind`: "ordinary" (one block a rank), "virtual" (whole `buckets` a rank), or "managed"
+      (managed collision: ids travel unchanged, and `rows=0` is an unbounded id space).
+    - `features`: the columns or batch keys that look it up; by default its own name.
+    - `dim`, `dtype` and `pooled` (a bag, not a sequence) price its memory and its output.
+    - `boundaries`: each rank's first row and then `rows`, in place of equal blocks.
+    """
+
+    name: str
+    rows: int
+    _: KW_ONLY
+    kind: Literal["ordinary", "virtual", "managed"] = "ordinary"
+    buckets: int | None = None
+    features: Sequence[str] = ()
+    dim: int | None = None
+    dtype: str = "float32"
+    pooled: bool = True
+    boundaries: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise InputError(f"A table's name must be some text, not {self.name!r}.")
+        try:
+            self._check_size()
+            self._check_features()
+            self._check_storage()
+            self._check_boundaries()
+        except InputError as error:
+            raise InputError(f"Table {self.name!r}: {error}") from None
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check_size(self) -> None:
+        if self.kind not in KINDS:
+            raise unknown("kind", self.kind, KINDS)
+        self._set("rows", whole("rows", self.rows, int(self.kind != "managed"), MOST_ROWS))
+        if self.kind == "ordinary":
+            if self.buckets is not None:
+                raise InputError(
+                    f"buckets={self.buckets!r} was given, but an ordinary table has one block a "
+                    'rank. Add kind="virtual" or kind="managed", or leave buckets out.'
+                )
+            return
+        if self.buckets is None:
+            raise InputError(f"a {self.kind} table needs buckets=, at least one for each rank.")
+        buckets = whole("buckets", self.buckets, 1, MOST_BUCKETS)
+        self._set("buckets", buckets)
+        if self.kind == "virtual" and self.rows % buckets:
+            raise InputError(
+                f"buckets must be equal, but {self.rows} rows % {buckets} buckets = "
+                f"{self.rows % buckets}. Use rows={_fitting_rows(self.rows, buckets)}."
+            )
+
+    def _check_features(self) -> None:
+        given = self.features
+        names = tuple(given) if isinstance(given, list | tuple) else (given,)
+        if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+            raise InputError(f"features={given!r} must be a list of different names.")
+        self._set("features", names or (self.name,))
+
+    def _check_storage(self) -> None:
+        if self.dim is not None:
+            self._set("dim", whole("dim", self.dim, 1, 2**20))
+        self._set("dtype", str(self.dtype).removeprefix("torch."))
+        self._set("pooled", bool(self.pooled))
+        if self.dtype not in BITS:
+            raise unknown("dtype", self.dtype, BITS)
+
+    def _check_boundaries(self) -> None:
+        if self.boundaries is None:
+            return
+        if self.kind != "ordinary" or not isinstance(self.boundaries, Iterable):
+            raise InputError("boundaries must be a list of rows, and the table an ordinary one.")
+        edges = tuple(whole("a boundary", edge, 0, self.rows) for edge in self.boundaries)
+        if edges[:1] != (0,) or edges[-1] != self.rows or any(a > b for a, b in pairwise(edges)):
+            raise InputError(f"boundaries must rise from 0 to rows={self.rows}, in order.")
+        self._set("boundaries", edges)
+
+    def __repr__(self) -> str:
+        plain = Table(self.name, 1)
+        options = [
+            f", {field.name}={getattr(self, field.name)!r}"
+            for field in fields(self)[2:]
+            if getattr(self, field.name) != getattr(plain, field.name)
+        ]
+        return f"Table({self.name!r}, rows={self.rows}{''.join(options)})"
+
+
+def whole(name: str, value: Any, least: int, most: int) -> int:
+    """`value` as an int, if it is a whole number in the range."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= value <= most:  # type: ignore[operator]
+        raise InputError(
+            f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}."
+        )
+    return int(value)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _fitting_rows(rows: int, buckets: int) -> int:
+    return min(ceil_div(rows, buckets), MOST_ROWS // buckets) * buckets
+
+
+def with_buckets(table: Table, buckets: int) -> Table:
+    """The table in another number of buckets, with a virtual one's rows rounded to fit."""
+    buckets = whole(f"The bucket count of {table.name!r}", buckets, 1, MOST_BUCKETS)
+    rows = _fitting_rows(table.rows, buckets) if table.kind == "virtual" else table.rows
+    return replace(table, rows=rows, buckets=buckets)
+
+
+def as_list(tables: Any) -> list[Any]:
+    """One table or many, as a list."""
+    if isinstance(tables, Mapping):
+        return list(tables.values())
+    return (
+        list(tables) if isinstance(tables, Iterable) and not isinstance(tables, str) else [tables]
+    )
+
+
+def as_table(table: Any) -> Table:
+    """A `Table`, from one or from TorchRec's `EmbeddingConfig` or `EmbeddingBagConfig`."""
+    if isinstance(table, Table):
+        return table
+    if not hasattr(table, "num_embeddings") or not hasattr(table, "feature_names"):
+        raise InputError(
+            f"{table!r:.80} is not a table. Pass sv.buckets.Table(name, rows=...), or TorchRec's "
+            "EmbeddingConfig or EmbeddingBagConfig."
+        )
+    buckets = getattr(table, "total_num_buckets", None)
+    virtual = buckets is not None and table.use_virtual_table
+    return Table(
+        table.name,
+        getattr(table, "num_embeddings_post_pruning", None) or table.num_embeddings,
+        kind="virtual" if virtual else "ordinary",
+        buckets=buckets if virtual else None,
+        features=table.feature_names,
+        dim=table.embedding_dim,
+        dtype=_TORCHREC_DTYPES.get(table.data_type.name, table.data_type.name),
+        pooled=hasattr(table, "pooling"),
+    )
