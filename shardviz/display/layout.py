@@ -3,7 +3,7 @@
 import math
 
 from shardviz.display import palette
-from shardviz.display.marks import Axis, Band, Guide, Panel
+from shardviz.display.marks import Axis, Band, Guide, Panel, stacked
 from shardviz.display.traces import TICK_FORMATS, Json, plain
 from shardviz.display.wording import shorten
 
@@ -28,13 +28,19 @@ def layout(panel: Panel) -> Json:
     return {
         **SHARED,
         "height": panel.height,
-        "margin": {"l": 6, "r": 14, "t": 14, "b": 6},
+        "margin": {"l": 6, "r": _room_for_labels(panel), "t": 14, "b": 6},
         "showlegend": False,  # drawn in HTML, where it can wrap
         "hovermode": panel.hover_by,
         "xaxis": axis(panel.x),
         "yaxis": axis(panel.y),
         "shapes": shapes(panel),
     }
+
+
+def _room_for_labels(panel: Panel) -> int:
+    """plotly leaves too little room for the text past the longest level bar."""
+    level = [bars for bars, _ in stacked(panel.marks) if bars.horizontal and bars.text is not None]
+    return 14 + 5 * max((len(text) for bars in level for text in bars.text or ()), default=0)
 
 
 def round_step(span: float, most: int) -> float:
@@ -52,6 +58,7 @@ def axis(spec: Axis) -> Json:
         "type": "log" if spec.log else "linear",
         "visible": not spec.hidden,
         "title": {"text": plain(spec.title), "standoff": 6, "font": {"size": 11}},
+        "ticks": "",
         "tickfont": {"size": 11},
         "ticklabelstandoff": 4,
         "automargin": True,
@@ -86,7 +93,7 @@ def shapes(panel: Panel, suffix: str = "") -> list[Json]:
     for mark in panel.marks:
         if isinstance(mark, Guide):
             line = {"color": mark.colour, "width": 1.2, "dash": "4px,3px"}
-            style: Json = {"type": "line", "line": line}
+            style: Json = {"type": "line", "line": line, "opacity": 0.65}
         elif isinstance(mark, Band):
             fill = palette.faded(mark.colour, 0.2)
             style = {"type": "rect", "fillcolor": fill, "line": {"width": 0}, "layer": "below"}

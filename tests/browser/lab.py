@@ -83,7 +83,6 @@ def jupyter_lab(folder):
         *("--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={root}"),
         *("--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"),
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--ServerApp.jpserver_extensions=jupyter_lsp=False",
     ]
     log = Path(folder, "lab.log")
     with log.open("w") as output:
@@ -143,7 +142,7 @@ class Notebook:
 
     def set_theme(self, theme):
         self.command("apputils:change-theme", theme=THEMES[theme])
-        self.page.wait_for_selector(f'body[data-jp-theme-name="{THEMES[theme]}"]')
+        self.page.wait_for_selector(f'body[data-jp-theme-name="{THEMES[theme]}"]', state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def set_width(self, width):
