@@ -10,7 +10,7 @@ after a fault, `recovery` frees the ranks and `faults` says whose it was. Subjec
 
 from shardviz.runtime.cluster import Cluster
 from shardviz.runtime.per_rank import PerRank
-from shardviz.runtime.progress import set_progress
+from shardviz.runtime.progress import set_progress, working
 from shardviz.runtime.team import Ranks, Team, team_for
 
-__all__ = ["Cluster", "PerRank", "Ranks", "Team", "set_progress", "team_for"]
+__all__ = ["Cluster", "PerRank", "Ranks", "Team", "set_progress", "team_for", "working"]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shardviz.runtime.messages import Exit, Frame, Reply, Stacks, Update
+from shardviz.runtime.messages import Exit, Frame, Memory, Reply, Stacks, Update
 from shardviz.runtime.roster import Roster, Seat, by_supervisor
 from shardviz.runtime.transcript import Transcript
 from shardviz.runtime.wire import Channel
@@ -27,6 +27,7 @@ class Call:
         self.lost: list[Seat] = []  # whose supervisor went silent
         self.dropped: list[Seat] = []  # whose own connection closed; an Exit will say why
         self.stacks: dict[int, list[Frame]] = {}
+        self.memory: dict[int, int] = {}
         self.has_fault = False
         self._owed: dict[Seat, int] = {}  # replies still to come
         self._selector = selectors.PollSelector()
@@ -96,6 +97,8 @@ class Call:
             self.done[seat.rank] = message.done
         elif isinstance(message, Stacks):
             self.stacks.update(message.by_rank)
+        elif isinstance(message, Memory):
+            self.memory.update(message.by_rank)
         elif isinstance(message, Exit):
             self._hear_exit(message, self.roster.seats[message.rank])
 
@@ -103,7 +106,7 @@ class Call:
         self.transcript.add(seat.rank, reply.printed)
         self.replies.setdefault(seat.rank, reply)
         self.done[seat.rank] = 1.0
-        seat.in_group = reply.in_group
+        seat.in_group, seat.gpu_memory = reply.in_group, reply.gpu_memory
         self.has_fault |= reply.failure is not None
         self._owed[seat] -= 1
         if not self._owed[seat]:

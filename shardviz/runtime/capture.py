@@ -10,7 +10,6 @@ import tempfile
 from typing import IO
 
 _HEAD, _TAIL = 1 << 16, 1 << 12  # bytes kept from either end of a flood
-_libc = ctypes.CDLL(None)
 
 
 def nameless_file() -> IO[bytes]:
@@ -33,6 +32,7 @@ class Capture:
 
     def __init__(self) -> None:
         self._file = os.dup(1)
+        self._libc = ctypes.CDLL(None)
         self._taken = 0
         self._stream = open(  # noqa: SIM115 - lives as long as the rank
             self._file, "w", buffering=1, encoding="utf-8", errors="backslashreplace"
@@ -53,7 +53,7 @@ class Capture:
         """All that is left at the end of a call."""
         if not self._stream.closed:
             self._stream.flush()
-        _libc.fflush(None)
+        self._libc.fflush(None)
         size = os.lseek(self._file, 0, os.SEEK_END)
         if size == 0:
             return ""

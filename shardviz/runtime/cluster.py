@@ -1,76 +1,232 @@
 """Ranks that a notebook can call."""
 
-import numbers
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from shardviz.errors import InputError, unknown
+from shardviz.errors import InputError, ShardvizError
+from shardviz.runtime import options, variables
 from shardviz.runtime.crew import START_TIMEOUT, Crew
 from shardviz.runtime.local import LocalRoster
 from shardviz.runtime.packing import Parcel, pack
+from shardviz.runtime.per_rank import PerRank
+from shardviz.runtime.remote import RemoteRoster
 from shardviz.runtime.roster import Roster
 
-MAX_RANKS = 1 << 16
+if TYPE_CHECKING:
+    import ipywidgets
+
+    from shardviz.runtime.status import Status
 
 
 class Cluster:
-    """Ranks in one `torch.distributed` group."""
+    """Ranks on this machine, in one `torch.distributed` group.
+
+    >>> import torch.distributed as dist
+    >>> with sv.Cluster(2) as cluster:
+    ...     cluster.run(lambda: dist.get_rank())
+    ...     cluster.map(str.upper, ["left", "right"])
+    [0, 1]
+    ['LEFT', 'RIGHT']
+
+    `device="cuda"` gives each rank a GPU, over NCCL; with fewer GPUs than ranks they are shared,
+    over gloo. `timeout` is the seconds that one call may take, or None for no limit.
+
+    A rank that raises, dies or hangs gives a `RankError`, and the next call works. Calls from
+    several threads take turns. No rank outlives this process.
+    """
 
     def __init__(self, size: int, *, device: str = "cpu", timeout: float | None = 600) -> None:
-        self._open(LocalRoster(checked_size(size), device), device, timeout)
+        options.check_platform()
+        size, device = options.checked_size(size), options.checked_device(device)
+        self.timeout = timeout
+        self._open(LocalRoster(size, device), device)
         try:
             self._crew.start(START_TIMEOUT)
         except BaseException:
             self.close()
             raise
 
-    def _open(self, roster: Roster, device: str, timeout: float | None) -> None:
-        self.timeout = timeout
+    @classmethod
+    def listen(
+        cls,
+        size: int,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        device: str = "cpu",
+        per_machine: int | None = None,
+        timeout: float | None = 600,
+    ) -> Self:
+        """A cluster whose ranks `torchrun` starts. Prints the command, and returns at once.
+
+        >>> cluster = sv.Cluster.listen(16)  # doctest: +ELLIPSIS
+        Start the ranks by running this on each of 2 machines:
+        <BLANKLINE>
+            torchrun --standalone --nproc-per-node=8 -m shardviz.runtime.join 127.0.0.1:...
+        >>> cluster.close()
+
+        `host` is an address of this machine that the others can reach. `per_machine` shapes the
+        printed command only: machines of any sizes that add up may join.
+        """
+        options.check_platform()
+        size, device = options.checked_size(size), options.checked_device(device)
+        host = options.checked_host(host, port)
+        per_machine = options.checked_per_machine(per_machine, size)
+        cluster = cls.__new__(cls)
+        cluster.timeout = timeout
+        roster = RemoteRoster(size, host, port, device, per_machine)
+        cluster._open(roster, device)
+        print(roster.instructions())
+        return cluster
+
+    def _open(self, roster: Roster, device: str) -> None:
         self._crew = Crew(roster, device)
         self._turn = threading.RLock()
-        self._finalizer = weakref.finalize(self, roster.close)
+        self._owner = os.getpid()
+        self._finalizer = weakref.finalize(self, _close, roster, self._owner)
+        self._has_variables = False
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return len(self._crew.roster.seats)
 
     @property
     def device(self) -> str:
+        """Where the ranks keep their data: "cpu" or "cuda"."""
         return self._crew.device
 
     @property
     def backend(self) -> str:
+        """What carries that data, "gloo" or "nccl". It is settled once every rank has joined."""
         return self._crew.backend
 
     @property
+    def timeout(self) -> float | None:
+        """The seconds that a call may take. It can be set."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._timeout = options.checked_timeout(seconds)
+
+    @property
     def closed(self) -> bool:
-        return not self._finalizer.alive
+        """Whether the ranks have been ended. In a forked child they are: they are the parent's."""
+        return not self._finalizer.alive or self._owner != os.getpid()
+
+    @property
+    def command(self) -> str:
+        """What starts one machine's ranks, for a cluster from `listen`."""
+        roster = self._crew.roster
+        if not isinstance(roster, RemoteRoster):
+            raise InputError("Local ranks need no command. Cluster.listen(...) has one.")
+        return roster.command
+
+    def wait(self, *, timeout: float | None = None) -> Self:
+        """Wait until every rank has joined: for `timeout` seconds, by default the cluster's."""
+        patience = options.checked_timeout(timeout) or self.timeout
+        with self._open_turn():
+            self._crew.start(patience)
+        return self
 
     def run(self, fn: Callable[..., Any], /, *args: Any) -> list[Any]:
-        return self._call(fn, None, args, "Running")
+        """`fn(*args)` on every rank. Returns the results by rank."""
+        return self._call(fn, None, args)
 
-    def map(self, fn: Callable[..., Any], items: Iterable[Any], /, *args: Any) -> list[Any]:
-        return self._call(fn, list(items), args, "Running")
+    def map(self, fn: Callable[..., Any], items: Iterable[Any], /) -> list[Any]:
+        """`fn(items[rank])` on every rank. Returns the results by rank."""
+        if not isinstance(items, Iterable):
+            raise InputError(f"map got {items!r} as items. Give a list with one for each rank.")
+        return self._call(fn, items, ())
+
+    def send(self, /, **values: Any) -> None:
+        """Set variables of `%%ranks` cells: the same on every rank, or by rank from a `PerRank`.
+
+        >>> with sv.Cluster(2) as cluster:
+        ...     cluster.send(rate=0.1, part=sv.PerRank(["a", "b"]))
+        ...     cluster.fetch("rate"), cluster.fetch("part")
+        ([0.1, 0.1], ['a', 'b'])
+        """
+        dealt = {name: value for name, value in values.items() if isinstance(value, PerRank)}
+        for name, value in dealt.items():
+            self._check_count(len(value), f"The PerRank {name!r} has")
+        own = [{name: value[rank] for name, value in dealt.items()} for rank in range(self.size)]
+        shared = {name: value for name, value in values.items() if name not in dealt}
+        self._has_variables = True
+        self._call(variables.assign, own, (shared,), "Sending")
+
+    def fetch(self, name: str, /) -> list[Any]:
+        """The values, by rank, of a variable of `%%ranks` cells."""
+        return variables.found(name, self._call(variables.look_up, None, (name,), "Fetching"))
 
     def _call(
-        self, fn: Any, items: Any, args: tuple[Any, ...], label: str, *, own_code: bool = False
+        self,
+        fn: Callable[..., Any],
+        items: Iterable[Any] | None,
+        args: tuple[Any, ...],
+        label: str = "Running",
+        *,
+        own_code: bool = False,
     ) -> list[Any]:
-        shared = pack((fn, args))
-        requests = [[shared]] * self.size if items is None else [[shared, pack(x)] for x in items]
-        with self._turn:
-            return self._crew.call(requests, self.timeout, label, own_code=own_code)
+        if not callable(fn):
+            raise InputError(f"{fn!r} is not a function. Pass the function, then its arguments.")
+        requests = self._requests(fn, items, args)
+        with self._open_turn():
+            try:
+                return self._crew.call(requests, self.timeout, label, own_code=own_code)
+            except ShardvizError as error:
+                raise error.with_traceback(None) from error.__cause__  # our frames explain nothing
+
+    def _requests(
+        self, fn: Callable[..., Any], items: Iterable[Any] | None, args: tuple[Any, ...]
+    ) -> list[list[Parcel]]:
+        shared = _packed((fn, args), "The function, a variable that it uses, or an argument")
+        if items is None:
+            return [[shared]] * self.size
+        listed = list(items)
+        self._check_count(len(listed), "There are")
+        return [[shared, _packed(item, f"Item {rank}")] for rank, item in enumerate(listed)]
+
+    def _check_count(self, count: int, subject: str) -> None:
+        if count != self.size:
+            raise InputError(
+                f"{subject} {count} items for {self.size} ranks. Give one item for each rank."
+            )
+
+    def _open_turn(self) -> threading.RLock:
+        if self.closed:
+            raise InputError("This cluster is closed. Make a new one with sv.Cluster(...).")
+        return self._turn
 
     def restart(self) -> None:
-        with self._turn:
+        """Replace every rank with a fresh one, which has no variables and imports anew."""
+        with self._open_turn():
             self._crew.restart()
-            self._crew.start(START_TIMEOUT)
 
     def close(self) -> None:
-        with self._turn:
-            self._finalizer()
+        """End the ranks, once a call from another thread has ended."""
+        if not self.closed:
+            with self._turn:
+                self._finalizer()
+
+    def status(self) -> "Status":
+        """A report of each rank's host, device, memory and state. It never waits for a call."""
+        from shardviz.runtime.status import survey
+
+        is_idle = not self.closed and self._turn.acquire(blocking=False)
+        try:
+            return survey(self, self._crew, is_idle=is_idle)
+        finally:
+            if is_idle:
+                self._turn.release()
+
+    def widget(self) -> "ipywidgets.VBox":
+        """The view of `status()`, with a rank selector."""
+        return self.status().widget()
 
     def __enter__(self) -> Self:
         return self
@@ -78,8 +234,27 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Cluster stays in the process that made it")
 
-def checked_size(size: Any) -> int:
-    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
-        raise InputError(f"The number of ranks is {size!r}. Give a whole number, 1 or more.")
-    return int(size)
+    def __repr__(self) -> str:
+        closed = ", closed" if self.closed else ""
+        return f"<Cluster({self.size}, device={self.device!r}){closed}>"
+
+    def _repr_html_(self) -> str:
+        return self.status()._repr_html_()
+
+
+def _packed(value: Any, what: str) -> Parcel:
+    try:
+        return pack(value)
+    except Exception as error:
+        raise InputError(
+            f"{what} cannot be sent to the ranks: {error}. Make such objects on the ranks, "
+            "inside the function."
+        ) from error
+
+
+def _close(roster: Roster, owner: int) -> None:
+    if owner == os.getpid():  # a forked child shares the sockets, but not the ranks
+        roster.close()

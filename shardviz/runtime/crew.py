@@ -19,6 +19,7 @@ from shardviz.runtime.stop_button import StopButton
 from shardviz.runtime.wording import name_ranks
 
 START_TIMEOUT = 600.0  # seconds; a cluster's own timeout is for calls, and may be far shorter
+_TO_ANSWER = 5.0
 
 
 class Crew:
@@ -30,6 +31,7 @@ class Crew:
         self.backend = "gloo"
         self._holding_state: dict[int, int] = {}  # rank -> the life that has run a user's call
         self._followed: tuple[str, list[str]] | None = None
+        self._has_been_whole = False
         self._progress = Progress("")
         self._button = StopButton()
 
@@ -41,19 +43,35 @@ class Crew:
     def restart(self) -> None:
         self._holding_state.clear()
         self.roster.dismiss(self.roster.seats)
+        self.start(self._patience(START_TIMEOUT))
+
+    def measure_memory(self) -> dict[int, int]:
+        """The bytes that each running rank holds, as far as the supervisors say in time."""
+        call, seats = self._look(), self.roster.seats
+        self.roster.order("memory", seats)
+        call.listen_until(
+            lambda: all(s.rank in call.memory for s in seats if s.channel), _TO_ANSWER
+        )
+        return call.memory
 
     def call(
         self, requests: list[list[Parcel]], timeout: float | None, label: str, *, own_code: bool
     ) -> list[Any]:
         """Run one request on each rank. In shardviz's `own_code`, bad input stays an InputError."""
         with self._working(label):
-            call = self._mend(START_TIMEOUT if self.roster.is_local else 0)
+            call = self._mend(self._patience(timeout))
             self._report_lost_state()
             asked = dict(zip(self.roster.seats, requests, strict=True))
             self._run(call, asked, timeout, own_code=own_code)
         return _values(call)
 
-    def look(self) -> Call:
+    def _patience(self, timeout: float | None) -> float | None:
+        """How long a call waits for supervisors. A lost machine does not come back by itself."""
+        if self.roster.is_local:
+            return START_TIMEOUT
+        return 0 if self._has_been_whole else timeout
+
+    def _look(self) -> Call:
         """Take note of whatever has happened since the last call."""
         call = Call(self.roster)
         call.listen(0)
@@ -67,10 +85,13 @@ class Crew:
 
     def _mend(self, patience: float | None) -> Call:
         """Replace what is missing, and return a call that is ready to be made."""
-        call = self.look()
+        if self.roster.is_closed:  # by another thread, while this one waited its turn
+            raise InputError("The cluster has been closed. Make a new one with sv.Cluster(...).")
+        call = self._look()
         seats = self.roster.seats
         if not all(seat.in_group for seat in seats):
             self._await_supervisors(patience)
+            self._has_been_whole = True
             self._start_ranks([seat for seat in seats if seat.channel is None])
             self._form_group()
             call = Call(self.roster)
@@ -84,9 +105,10 @@ class Crew:
             roster.summon()
 
         def missing() -> list[Seat]:
-            self.look()
+            self._look()
             if roster.absent:
                 roster.check_arrivals()
+            self._progress.write(roster.take_news())
             return roster.absent
 
         self._await(missing, patience, roster.explain_absence)
@@ -96,7 +118,7 @@ class Crew:
         self.roster.start(seats)
 
         def missing() -> list[Seat]:
-            if (call := self.look()).has_fault:
+            if (call := self._look()).has_fault:
                 recovery.free_ranks(call, interrupt_now=False)
                 raise faults.blame(call)
             return [seat for seat in seats if seat.channel is None]
@@ -133,7 +155,7 @@ class Crew:
             seat.device = name
         self.backend = choose_backend(self.device, [card for _, card in claimed])
         (store,) = self._chore(seats[:1], world.host_store)
-        self._chore(seats, world.join, store, self.backend, self.device, self.roster.is_local)
+        self._chore(seats, world.join, store, self.backend, self.roster.is_local)
 
     def _follow_notebook(self) -> None:
         try:

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from shardviz.errors import InputError, RankError
+from shardviz.errors import RankError
 from shardviz.runtime import capacity, capture, process
 from shardviz.runtime.roster import Roster
 from shardviz.runtime.wire import Channel
@@ -69,8 +69,6 @@ class LocalRoster(Roster):
     is_local = True
 
     def __init__(self, size: int, device: str) -> None:
-        if os.name != "posix":
-            raise InputError("Local ranks need Linux or macOS. On Windows, run under WSL.")
         if device == "cuda":
             capacity.check_gpus(size)
         has_template = _template is not None and _template.is_running

@@ -1,7 +1,8 @@
 """What the notebook, the supervisors and the ranks say to each other.
 
 The notebook sends a rank `("call", parcels)` or `("leave", None)`, and gets one `Reply` to each.
-It sends a supervisor `("start", places)`, or `"interrupt"`, `"kill"` or `"stacks"` with ranks.
+It sends a supervisor `("start", places)`, or ranks to "interrupt" or "kill", or whose "stacks" or
+"memory" it wants.
 """
 
 from typing import NamedTuple
@@ -44,6 +45,7 @@ class Reply(NamedTuple):
     failure: Failure | None
     printed: str
     in_group: bool
+    gpu_memory: int | None
 
 
 class Update(NamedTuple):
@@ -66,3 +68,9 @@ class Stacks(NamedTuple):
     """From a supervisor: where each of its ranks is now."""
 
     by_rank: dict[int, list[Frame]]
+
+
+class Memory(NamedTuple):
+    """From a supervisor: the bytes that each of its ranks holds."""
+
+    by_rank: dict[int, int]

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -35,6 +36,9 @@ class _Pickler(cloudpickle.Pickler):
         torch = sys.modules.get("torch")
         if type(value) is getattr(torch, "Tensor", None) and _is_dense(value):
             return _reduce_tensor(value)
+        if isinstance(value, types.CodeType):
+            # cloudpickle drops the file's name, which tracebacks and traces need.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.FunctionType):
             _send_by_value_unless_importable(value.__module__)
         return super().reducer_override(value)

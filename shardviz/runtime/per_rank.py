@@ -1,7 +1,7 @@
 """Input that is already divided among the ranks."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from shardviz.errors import InputError
 

@@ -10,6 +10,8 @@ import sys
 import traceback
 from collections.abc import Callable
 
+import psutil
+
 from shardviz.runtime import capture, worker
 from shardviz.runtime.messages import Frame, Place
 
@@ -99,6 +101,14 @@ class RankProcess:
         self.send_signal(signal.SIGKILL)
         with contextlib.suppress(OSError):
             os.killpg(self._pid, signal.SIGKILL)
+
+    def memory(self) -> int:
+        """Its own pages and its part of the shared ones, where the system can tell them apart."""
+        try:
+            process = psutil.Process(self._pid)
+            return process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
+        except psutil.Error:
+            return 0
 
     def last_words(self) -> str:
         return capture.tail(self._output.fileno())

@@ -1,9 +1,13 @@
 """A progress bar for whatever takes over a second. It leaves no trace when the work ends."""
 
+import contextlib
+import contextvars
 import os
 import sys
+import threading
 import time
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 DELAY = 1.0  # seconds before a bar appears
@@ -14,7 +18,7 @@ _done_here = 0.0
 
 
 def set_progress(done: float) -> None:
-    """On a rank: say what share of the current call is done, from 0 to 1. Elsewhere it is idle."""
+    """On a rank, or inside `working`: say what share of the work is done, from 0 to 1."""
     global _done_here
     _done_here = min(max(float(done), 0.0), 1.0)
 
@@ -54,6 +58,28 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.clear()
+
+
+@contextlib.contextmanager
+def working(label: str) -> Iterator[None]:
+    """Show a bar while this process itself does something slow; `set_progress` moves it."""
+    progress, ended = Progress(label), threading.Event()
+
+    def draw() -> None:
+        while not ended.wait(_REDRAW):
+            if progress.is_due:
+                progress.draw(done_here(), "")
+
+    set_progress(0.0)
+    # The context tells a kernel which cell the thread's output belongs to.
+    drawer = threading.Thread(target=contextvars.copy_context().run, args=(draw,), daemon=True)
+    drawer.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        drawer.join()
+        progress.close()
 
 
 def _open_bar() -> "_CellBar | _TerminalBar | None":

@@ -29,6 +29,7 @@ class Seat:
     local_size: int = 1
     life: int = 0
     in_group: bool = False
+    gpu_memory: int | None = None
 
 
 class Roster:
@@ -41,7 +42,7 @@ class Roster:
         self.token = token or secrets.token_hex(32)
         self.arrived = threading.Event()
         self._lock = threading.RLock()  # the listener's threads fill seats
-        self._closed = False
+        self.is_closed = False
         self.listener = Listener(host, port, self.token, self._admit)
 
     def summon(self) -> None:
@@ -51,6 +52,10 @@ class Roster:
     def check_arrivals(self) -> None:
         """Raise if the missing supervisors are known not to be coming."""
         raise NotImplementedError
+
+    def take_news(self) -> str:
+        """Lines about who has joined since this was last asked."""
+        return ""
 
     def explain_absence(self) -> str:
         """What to do about ranks without a supervisor."""
@@ -62,7 +67,7 @@ class Roster:
 
     def _admit(self, channel: Channel, hello: dict[str, Any]) -> None:
         with self._lock:
-            if self._closed:
+            if self.is_closed:
                 channel.close()
             elif hello["role"] == "supervisor":
                 self.seat_supervisor(channel, hello)
@@ -87,7 +92,7 @@ class Roster:
             _tell(supervisor, ("start", places))
 
     def order(self, what: str, seats: Iterable[Seat]) -> None:
-        """Tell these seats' supervisors to "interrupt" or "kill" them, or for their "stacks"."""
+        """Give these seats' supervisors one of the orders that `messages` lists."""
         for supervisor, held in by_supervisor(seats).items():
             _tell(supervisor, (what, [seat.rank for seat in held]))
 
@@ -118,7 +123,7 @@ class Roster:
     def close(self) -> None:
         """End every rank, and wait until their supervisors have seen to it."""
         with self._lock:
-            self._closed = True
+            self.is_closed = True
         self.listener.close()
         supervisors = list(by_supervisor(self.seats))
         for supervisor in supervisors:

@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from shardviz.runtime import capacity
-from shardviz.runtime.messages import Exit, Place, Stacks
+from shardviz.runtime.messages import Exit, Memory, Place, Stacks
 from shardviz.runtime.process import RankProcess
 from shardviz.runtime.wire import Channel
 
@@ -37,8 +37,8 @@ class Supervisor:
                 if orders.select(_TICK):
                     self._obey(*self._channel.receive())
                 self._report_exits()
-        except (ConnectionError, TimeoutError):
-            pass
+        except ConnectionError:
+            pass  # the notebook has closed the cluster, or has ended
         finally:
             self._kill(list(self._ranks))
 
@@ -51,6 +51,8 @@ class Supervisor:
             self._kill(ranks)
         elif order == "stacks":
             self._send_stacks(ranks)
+        elif order == "memory":
+            self._channel.send(Memory({rank: self._ranks[rank].memory() for rank in ranks}))
         elif order == "interrupt":
             for rank in ranks:
                 self._ranks[rank].send_signal(signal.SIGINT)

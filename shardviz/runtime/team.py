@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shardviz.errors import InputError
-from shardviz.runtime.cluster import Cluster, checked_size
+from shardviz.runtime.cluster import Cluster
 from shardviz.runtime.kept import kept_cluster
+from shardviz.runtime.options import checked_size
 from shardviz.runtime.per_rank import PerRank
+from shardviz.runtime.progress import working
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -45,7 +47,11 @@ class Team:
         *args: Any,
         label: str = "Running",
     ) -> list[Any]:
-        """`fn(share, *args, group=group)` on every rank, or `fn(*args, group=group)`; by rank."""
+        """`fn(share, *args, group=group)` on every rank, or `fn(*args, group=group)`; by rank.
+
+        If a collective follows a step of `fn` that may refuse its input on some ranks only, that
+        step belongs in `collectives.together(group)`.
+        """
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -114,8 +120,17 @@ class _JobTeam(Team):
         from shardviz import collectives
 
         own = [] if shares is None else [shares[self._group.rank() if len(shares) > 1 else 0]]
-        with _random_state_kept(), self.checking():
-            result = fn(*own, *args, group=self._group)
+        bar = working(label) if self._group.rank() == 0 else contextlib.nullcontext()
+        refusal = None
+        with bar, _random_state_kept():
+            try:
+                result = fn(*own, *args, group=self._group)
+            except InputError as error:
+                refusal = error
+        # Only bad input is shared. After a crash, the others may be inside another collective.
+        with self.checking():
+            if refusal is not None:
+                raise refusal
         return collectives.all_gather(result, self._group, allow_pickle=True)
 
     @contextlib.contextmanager

@@ -42,7 +42,7 @@ KERNELS = ("shardviz.buckets.kernels", "shardviz.splits.kernels")
 
 
 def preload() -> None:
-    """Load what ranks will share. Whatever fails here fails again, and is seen, where it is used."""
+    """Load what ranks will share. What fails here fails again, and is seen, where it is used."""
     if not process.forks():
         return
     os.environ.update(SINGLE_THREADED)

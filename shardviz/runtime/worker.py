@@ -94,7 +94,10 @@ class _Worker:
                 failure = _describe(error)
         with self._sending:
             self._in_call = False
-            self._channel.send(Reply(value, failure, self._capture.take_rest(), world.is_joined()))
+            printed = self._capture.take_rest()
+            self._channel.send(
+                Reply(value, failure, printed, world.is_joined(), world.gpu_memory())
+            )
 
     def _call(self, parcels: list[Parcel]) -> Parcel:
         try:

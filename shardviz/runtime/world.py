@@ -26,6 +26,8 @@ def claim_device(kind: str) -> tuple[str, str]:
     """Make this rank's device the current one. Returns its name, and what NCCL knows it by."""
     import torch
 
+    from shardviz import collectives
+
     if kind == "cpu":
         return "cpu", ""
     if not torch.cuda.is_available():
@@ -36,6 +38,7 @@ def claim_device(kind: str) -> tuple[str, str]:
     index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
     torch.cuda.set_device(index)
     packing.arrival_device = f"cuda:{index}"
+    collectives.use_device(f"cuda:{index}")
     card = torch.cuda.get_device_properties(index).uuid
     return f"cuda:{index}", f"{os.environ.get('NCCL_HOSTID', '')}/{card}"
 
@@ -59,7 +62,7 @@ def host_store() -> tuple[str, int]:
     return address, port
 
 
-def join(store_address: tuple[str, int], backend: str, device: str, is_local: bool) -> None:
+def join(store_address: tuple[str, int], backend: str, is_local: bool) -> None:
     """Join a new default group. Every rank must call this."""
     import torch
     import torch.distributed as dist
@@ -106,6 +109,13 @@ def is_joined() -> bool:
     import torch.distributed as dist
 
     return dist.is_initialized()
+
+
+def gpu_memory() -> int | None:
+    """The bytes that torch has reserved on this rank's card, if it has one."""
+    import torch
+
+    return None if packing.arrival_device == "cpu" else torch.cuda.memory_reserved()
 
 
 def follow(directory: str, path: list[str]) -> None:

@@ -1,0 +1,97 @@
+"""The `%%ranks` cell magic."""
+
+import contextlib
+import textwrap
+from collections import Counter
+from typing import Any
+
+from IPython.core import magic_arguments
+
+from shardviz.errors import InputError, unknown
+from shardviz.runtime import options, variables
+from shardviz.runtime.cluster import Cluster
+from shardviz.runtime.kept import kept_cluster
+from shardviz.runtime.variables import Shown
+from shardviz.runtime.wording import name_ranks
+
+_MOST_VALUES = 32
+
+
+class ValuesByRank:
+    """A cell's value on each rank, shown with equal ones folded."""
+
+    def __init__(self, values: list[Shown | None]) -> None:
+        self._groups: dict[Shown, list[int]] = {}
+        for rank, value in enumerate(values):
+            self._groups.setdefault(value or Shown("None", ""), []).append(rank)
+
+    def __repr__(self) -> str:
+        alike = Counter(value.text for value in self._groups)
+        lines = []
+        for value, ranks in list(self._groups.items())[:_MOST_VALUES]:
+            label = f"[{name_ranks(ranks)}] "
+            text = textwrap.indent(value.text, " " * len(label)).removeprefix(" " * len(label))
+            hidden = "  (differs in what is not shown)" if alike[value.text] > 1 else ""
+            lines.append(label + text + hidden)
+        if len(self._groups) > _MOST_VALUES:
+            lines.append(f"… {len(self._groups) - _MOST_VALUES:,} more values; --fetch gets all")
+        return "\n".join(lines)
+
+
+def register(shell: Any) -> None:
+    """Add `%%ranks` to an IPython shell."""
+    previous: int | Cluster = 4
+
+    @magic_arguments.magic_arguments()
+    @magic_arguments.argument(
+        "who", nargs="?", help="a number of local ranks, or a Cluster; by default, as last time"
+    )
+    @magic_arguments.argument(
+        "--send", nargs="+", default=[], metavar="NAME", help="variables to send before the cell"
+    )
+    @magic_arguments.argument(
+        "--fetch", nargs="+", default=[], metavar="NAME", help="to get after it, as lists by rank"
+    )
+    def ranks(line: str, cell: str) -> ValuesByRank | None:
+        """Run the cell on every rank. Each rank keeps its own variables between cells."""
+        nonlocal previous
+        asked = magic_arguments.parse_argstring(ranks, line)
+        previous = previous if asked.who is None else _ranks_named(asked.who, shell.user_ns)
+        return _run(shell, previous, cell, _names(asked.send), _names(asked.fetch))
+
+    shell.register_magic_function(ranks, "cell")
+
+
+def _run(
+    shell: Any, who: int | Cluster, cell: str, send: list[str], fetch: list[str]
+) -> ValuesByRank | None:
+    # The magic's own line is put back, so that line numbers are the cell's.
+    source, file = "\n" + cell, f"<%%ranks cell {shell.execution_count - 1}>"
+    compile(source, file, "exec", dont_inherit=True)  # a syntax error needs no ranks
+    sent = {name: _variable(name, shell.user_ns) for name in send}
+    with contextlib.nullcontext(who) if isinstance(who, Cluster) else kept_cluster(who) as cluster:
+        cluster._has_variables = True
+        if sent:
+            cluster.send(**sent)
+        values = cluster.run(variables.run_cell, source, file)
+        shell.user_ns.update({name: cluster.fetch(name) for name in fetch})
+    return ValuesByRank(values) if any(values) else None
+
+
+def _names(words: list[str]) -> list[str]:
+    return " ".join(words).replace(",", " ").split()
+
+
+def _variable(name: str, namespace: dict[str, Any]) -> Any:
+    if name not in namespace:
+        raise unknown("variable", name, [known for known in namespace if known[0] != "_"])
+    return namespace[name]
+
+
+def _ranks_named(word: str, namespace: dict[str, Any]) -> int | Cluster:
+    who = int(word) if word.isdecimal() else _variable(word, namespace)
+    if isinstance(who, Cluster):
+        return who
+    if not isinstance(who, int):
+        raise InputError(f"{word} is a {type(who).__name__}. Give %%ranks a number or a Cluster.")
+    return options.checked_size(who)

@@ -1,0 +1,90 @@
+"""On a rank: the variables of `%%ranks` cells, and running such a cell."""
+
+import ast
+import functools
+import linecache
+import sys
+import types
+from typing import Any, NamedTuple
+
+import xxhash
+
+from shardviz.errors import InputError, unknown
+from shardviz.runtime.packing import pack
+from shardviz.runtime.wording import name_ranks
+
+_LONGEST = 4000  # characters of a value's text
+
+
+class Shown(NamedTuple):
+    """A cell's value as text. Where the text leaves something out, `digest` covers all of it."""
+
+    text: str
+    digest: str
+
+
+class Undefined(NamedTuple):
+    """What a rank has in place of a variable that was asked for."""
+
+    known: list[str]
+
+
+@functools.cache
+def _namespace() -> dict[str, Any]:
+    # A real __main__, since pickle and dataclasses look classes up there.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    return vars(module)
+
+
+def assign(own: dict[str, Any], shared: dict[str, Any]) -> None:
+    _namespace().update(own, **shared)
+
+
+def look_up(name: str) -> Any:
+    names = _namespace()
+    return names[name] if name in names else Undefined([n for n in names if n[0] != "_"])
+
+
+def found(name: str, values: list[Any]) -> list[Any]:
+    """In the notebook: the answers of `look_up`, if every rank had the variable."""
+    lacking = [rank for rank, value in enumerate(values) if isinstance(value, Undefined)]
+    if len(lacking) == len(values):
+        raise unknown("variable on the ranks", name, values[0].known)
+    if lacking:
+        raise InputError(
+            f"{name!r} is not defined on {name_ranks(lacking)}. Set it on every rank, to None "
+            "where there is nothing to fetch."
+        )
+    return values
+
+
+def run_cell(source: str, file: str) -> Shown | None:
+    """Run a cell as IPython would, and show its last expression unless that is None."""
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    tree = ast.parse(source, file)
+    last = tree.body[-1] if tree.body else None
+    if not isinstance(last, ast.Expr) or source.rstrip().endswith(";"):
+        exec(compile(tree, file, "exec"), _namespace())
+        return None
+    exec(compile(ast.Module(tree.body[:-1], []), file, "exec"), _namespace())
+    value = eval(compile(ast.Expression(last.value), file, "eval"), _namespace())
+    return None if value is None else _shown(value)
+
+
+def _shown(value: Any) -> Shown:
+    text = repr(value)
+    if len(text) > _LONGEST:
+        return Shown(f"{text[:_LONGEST]}… ({len(text):,} characters)", _digest([text, value]))
+    return Shown(text, _digest(value) if "..." in text else "")
+
+
+def _digest(value: Any) -> str:
+    """Large tensors print only their corners, and must not be folded on those alone."""
+    digest = xxhash.xxh3_128()
+    try:
+        parcel = pack(value)
+    except Exception:  # then its text is all that there is to go by
+        return ""
+    for buffer in parcel:
+        digest.update(buffer.raw())
+    return digest.hexdigest()
