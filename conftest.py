@@ -25,3 +25,9 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+def pytest_collectstart(collector):
+    # A notebook's numbers are all in its plain text. HTML and progress bars vary by machine.
+    if hasattr(collector, "skip_compare"):
+        collector.skip_compare += ("text/html", "stderr")

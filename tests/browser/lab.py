@@ -12,7 +12,7 @@ from pathlib import Path
 
 import nbformat
 
-PATIENCE_MS = 240_000  # a guard against hangs, not a measure of speed
+PATIENCE_MS = 120_000  # a guard against hangs, not a measure of speed
 THEMES = {"light": "JupyterLab Light", "dark": "JupyterLab Dark"}
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},

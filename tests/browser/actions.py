@@ -1,0 +1,59 @@
+"""What a user does to a view, and what they see of it."""
+
+
+def field(board, name):
+    return board.locator(f".sv-field-{name}:visible")
+
+
+def enter(board, name, text):
+    """Type into an entry, or into a slider's number."""
+    target = field(board, name).locator("input, .widget-readout")
+    target.fill(str(text))
+    target.press("Enter")
+
+
+def choose(board, name, label):
+    menu = field(board, name).locator("select")
+    if menu.count():
+        menu.select_option(label=label)
+    else:
+        field(board, name).get_by_role("button", name=label, exact=True).click()
+
+
+def open_tab(board, title):
+    board.locator(".sv-top").get_by_role("button", name=title, exact=True).click()
+
+
+def block(view, title):
+    return view.locator(".sv-block:visible", has=view.page.get_by_text(title, exact=True)).first
+
+
+def click(mark):
+    """Click a chart's mark where it is drawn; plotly listens on a layer above it."""
+    mark.scroll_into_view_if_needed()
+    box = mark.bounding_box()
+    mouse = mark.page.mouse
+    mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=2)
+    mark.page.wait_for_selector(".hoverlayer .hovertext")
+    mouse.down()
+    mouse.up()
+
+
+def bar(chart, index):
+    return chart.locator(".barlayer .trace").first.locator(".point path").nth(index)
+
+
+def clipped_text(view):
+    """The texts that stick out of their chart or block."""
+    return view.evaluate(
+        """view => [...view.querySelectorAll(".sv-block")].flatMap(block => {
+          const outer = block.getBoundingClientRect();
+          if (!outer.width) return [];
+          const cut = [...block.querySelectorAll("svg text")].filter(text => {
+            const box = text.getBoundingClientRect();
+            return box.width && (box.left < outer.left - 1 || box.right > outer.right + 1);
+          });
+          if (block.scrollWidth > block.clientWidth + 1) cut.push(block);
+          return cut.map(element => element.textContent.slice(0, 80));
+        })"""
+    )

@@ -1,0 +1,167 @@
+"""The shared display in real JupyterLab, on a report that uses all of it."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from tests.browser.actions import bar, block, choose, click, clipped_text, enter, field, open_tab
+from tests.browser.lab import Notebook, watch_for_errors
+from tests.display.sample import HOSTILE, sample
+from tests.references import require
+
+expect = require("playwright.sync_api").expect
+
+SET_UP = f"""
+import sys
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+import shardviz as sv
+from tests.display.sample import HOSTILE, sample
+"""
+
+
+@pytest.fixture(scope="module")
+def notebook(browser, server):
+    cells = [
+        "sample(4).widget()",
+        "sv.dashboard(sample(8, HOSTILE), sample(2))",
+        "sample(2, HOSTILE)",
+    ]
+    server.write("display.ipynb", SET_UP, *cells)
+    notebook = Notebook(browser, server, "display.ipynb")
+    notebook.run_all()
+    notebook.wait_for_charts()
+    yield notebook
+    notebook.close()
+
+
+@pytest.fixture
+def page(notebook):
+    yield notebook.page
+    assert notebook.errors == []
+
+
+@pytest.fixture
+def board(page):
+    return page.locator(".sv-board").first
+
+
+def test_clicking_a_bar_chooses_its_rank(board):
+    click(bar(block(board, "Ids per rank"), 2))
+    expect(block(board, "Chosen")).to_contain_text("rank 2,")
+    expect(field(board, "rank").locator(".widget-readout")).to_have_text("2")
+
+
+def test_a_clicked_id_keeps_every_digit(board):
+    click(block(board, "Marks").locator(".scatterlayer .point").first)
+    expect(field(board, "find").locator("input")).to_have_value(str(2**62 + 1))
+
+
+def test_a_bad_entry_is_explained_beside_its_control(board):
+    enter(board, "factor", "many")
+    expect(field(board, "factor")).to_contain_text("'many' is not a whole number")
+    expect(board).to_contain_text("Rank 0 gets 1,000 ids")
+    enter(board, "factor", "3")
+    expect(block(board, "Ids per rank").locator(".bartext").first).to_have_text("9,000")
+    expect(field(board, "factor")).not_to_contain_text("whole number")
+
+
+def test_tabs_share_the_rank(page):
+    dashboard = page.locator(".sv-board").last
+    enter(dashboard, "rank", 1)
+    open_tab(dashboard, "Sample 2")
+    expect(block(dashboard, "Ids per rank").locator(".bartext")).to_have_text(["3,000", "1,500"])
+    expect(block(dashboard, "Chosen")).to_contain_text("rank 1,")
+    open_tab(dashboard, "This rank")
+    expect(dashboard).to_contain_text("What landed on rank 1")
+    open_tab(dashboard, "Sample 1")
+
+
+def test_names_stay_text(page):
+    dashboard, card = page.locator(".sv-board").last, page.locator(".jp-RenderedHTML").last
+    for name in HOSTILE[1:]:
+        choose(dashboard, "table", name)
+        expect(block(dashboard, "Marks").locator(".bartext").last).to_have_text(name)
+        expect(block(dashboard, "Ids per table").locator(".yaxislayer-above")).to_contain_text(name)
+        expect(card).to_contain_text(name)
+    click(bar(block(dashboard, "Ids per rank"), 0))
+    expect(dashboard.locator(".hovertext")).to_contain_text("$x^2$: 2,000%{y}: 3,000")
+    expect(card).to_contain_text(HOSTILE[0])
+    assert page.locator('img[src="x"], mjx-container').count() == 0
+    assert page.evaluate("window.broken") is None
+
+
+@pytest.mark.parametrize(("theme", "width"), [("dark", 900), ("light", 1600)])
+def test_charts_follow_the_theme_and_the_width(notebook, board, theme, width):
+    notebook.set_theme(theme)
+    notebook.set_width(width)
+    chart = block(board, "Ids per rank")
+    ink = "rgb(255, 255, 255)" if theme == "dark" else "rgb(0, 0, 0)"
+    expect(chart.locator(".xtick text").first).to_have_css("fill", ink)
+    notebook.wait_for_charts()
+    assert width - 250 < chart.locator(".main-svg").first.bounding_box()["width"] < width
+    assert clipped_text(notebook.page.locator(".jp-Notebook")) == []
+
+
+def test_a_view_is_whole_and_live_after_a_reload(notebook, board):
+    enter(board, "ranks", 6)
+    expect(block(board, "Ids per rank").locator(".bartext")).to_have_count(6)
+    notebook.reload()
+    expect(block(board, "Ids per rank").locator(".bartext")).to_have_count(6)
+    enter(board, "rank", 5)
+    expect(block(board, "Chosen")).to_contain_text("rank 5,")
+
+
+def notebook_with_a_card():
+    output = nbformat.v4.new_output("display_data", {"text/html": sample(4, HOSTILE)._repr_html_()})
+    kernel = {"name": "python3", "display_name": "Python 3"}
+    cells = [nbformat.v4.new_code_cell("report", outputs=[output])]
+    return nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+
+
+def assert_shows_the_card(page):
+    expect(page.get_by_text(f"Rank 0 gets 1,000 ids of {HOSTILE[0]}")).to_be_visible()
+    picture = page.get_by_alt_text("Ids per rank")
+    assert picture.evaluate("image => image.decode().then(() => image.clientWidth)") > 600
+    assert picture.bounding_box()["height"] > 200
+
+
+def test_a_card_survives_an_untrusted_notebook(browser, server):
+    nbformat.write(notebook_with_a_card(), server.root / "untrusted.ipynb")
+    notebook = Notebook(browser, server, "untrusted.ipynb")
+    assert not notebook.page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(0).trusted")
+    assert_shows_the_card(notebook.page)
+    notebook.close()
+
+
+def offline_page(browser, path):
+    """The page, and the addresses that it tried to fetch."""
+    page, fetched = browser.new_page(), []
+    page.route("http*://**", lambda route: (fetched.append(route.request.url), route.abort()))
+    errors = watch_for_errors(page)
+    page.goto(path.as_uri())
+    return page, fetched, errors
+
+
+def test_a_card_survives_nbconvert(browser, tmp_path):
+    html, _ = require("nbconvert").HTMLExporter().from_notebook_node(notebook_with_a_card())
+    (tmp_path / "notebook.html").write_text(html, encoding="utf-8")
+    page, _, _ = offline_page(browser, tmp_path / "notebook.html")
+    assert_shows_the_card(page)
+    page.close()
+
+
+def test_the_offline_page_keeps_its_selector_and_fetches_nothing(browser, server, tmp_path):
+    import shardviz as sv
+
+    path = sv.dashboard(sample(8, HOSTILE), sample(2)).to_html(tmp_path / "page.html")
+    page, fetched, errors = offline_page(browser, path)
+    view = page.locator("body")
+    click(bar(block(view, "Ids per rank"), 3))
+    expect(page.locator("#rank")).to_have_value("3")
+    expect(block(view, "Chosen")).to_contain_text(f"{HOSTILE[0]} rank 3,")
+    page.select_option("#rank", "1")
+    page.get_by_role("tab", name="Sample 2").click()
+    expect(block(view, "Chosen")).to_contain_text("item rank 1,")
+    assert (fetched, errors, page.evaluate("window.broken")) == ([], [], None)
+    page.close()
