@@ -142,7 +142,7 @@ def traffic_map(
     starts = np.arange(side) * run
     names = [f"rank {one}" for one in starts]
     if run > 1:
-        names = [f"ranks {one}–{min(one + run, ranks) - 1}" for one in starts]
+        names = [f"ranks {one}–{min(one + run, ranks) - 1}" for one in starts.tolist()]
         note = f"Each cell sums {run} × {run} ranks. {note}".strip()
     written = [[amount(value, unit) if value else "" for value in row] for row in cells.tolist()]
     edges = np.append(starts, ranks) - 0.5

@@ -33,8 +33,9 @@ def click(mark):
     mark.scroll_into_view_if_needed()
     box = mark.bounding_box()
     mouse = mark.page.mouse
-    mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=2)
-    mark.page.wait_for_selector(".hoverlayer .hovertext")
+    mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    # A click goes to what is hovered, and plotly updates that on a 50 ms timer.
+    mark.page.evaluate("new Promise(done => setTimeout(done, 120))")
     mouse.down()
     mouse.up()
 
