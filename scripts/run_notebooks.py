@@ -25,7 +25,8 @@ def run(path):
     for cell in notebook.cells:
         if cell.cell_type == "code":
             # Progress bars go to stderr, and depend on the machine's speed.
-            cell.outputs = [lasting(one) for one in cell.outputs if one.get("name") != "stderr"]
+            kept = [lasting(one) for one in cell.outputs if one.get("name") != "stderr"]
+            cell.outputs = [one for one in kept if one.get("data") != {}]
     nbformat.write(notebook, path)
 
 

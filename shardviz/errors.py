@@ -1,6 +1,7 @@
-"""Every error that shardviz raises on purpose."""
+"""Every error that shardviz raises on purpose, and the wording that their messages share."""
 
 import difflib
+import itertools
 from collections.abc import Iterable
 
 
@@ -33,3 +34,17 @@ def unknown(what: str, value: object, known: Iterable[object]) -> InputError:
     rest = f" and {len(names) - 20} more" if len(names) > 20 else ""
     choices = f"Choose from {listed}{rest}." if names else "There are none to choose from."
     return InputError(f"Unknown {what} {value!r}.{hint} {choices}")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Name some ranks, with runs folded.
+
+    >>> name_ranks([3]), name_ranks([0, 1, 2, 5, 7, 8])
+    ('rank 3', 'ranks 0-2, 5, 7-8')
+    """
+    ordered = sorted(ranks)
+    runs = []
+    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in pairs)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(runs)}"

@@ -8,6 +8,7 @@ from shardviz.report import SEVERITIES, Finding, Origin, PathLike, Report
 
 # A file names only a kind, never a class: nothing outside this table is ever imported for it.
 KINDS = {
+    "cluster": "shardviz.runtime.status:Status",
     "comparison": "shardviz.report:Comparison",
 }
 
