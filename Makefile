@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo lab test lint references bench notebooks screenshot
+.PHONY: demo lab test test-install lint references bench notebooks screenshot
 
 demo: $(VENV)/.base
 	$(BIN)/shardviz demo
@@ -13,6 +13,9 @@ lab: $(VENV)/.base
 
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
+
+test-install: $(VENV)/.test
+	$(BIN)/pytest tests/install -m clean_install -rP $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -40,7 +43,10 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.test-install: $(VENV)/.test
+	$(BIN)/pytest tests/install -m clean_install -rP $(ARGS)
+
+lint: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable '.[$*]'
 	@touch $@
 

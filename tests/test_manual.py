@@ -1,0 +1,64 @@
+"""The README and the manual say what is true."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("nbs/reference/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("nbs/*.ipynb"))
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for index, example in enumerate(examples(page), start=1):
+        exec(compile(example, f"{page.name}, example {index}", "exec"), names)
+    assert len(names) > 2
+
+
+@pytest.mark.parametrize("page", [*PAGES, *NOTEBOOKS], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8"))
+    for name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in {
+                re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in titles
+            }
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_notebooks_are_saved_run(path):
+    # nbval compares nothing in a cell that has no execution count.
+    notebook = nbformat.read(path, as_version=4)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1))
+    assert "widgets" not in notebook.metadata
+
+
+def test_nbval_fails_on_a_changed_number(tmp_path):
+    notebook = nbformat.read(ROOT / "nbs/00_tour.ipynb", as_version=4)
+    first = next(i for i, cell in enumerate(notebook.cells) if cell.get("outputs"))
+    del notebook.cells[first + 1 :]
+    data = notebook.cells[first].outputs[-1].data
+    data["text/plain"] = re.sub(
+        r"\d", lambda digit: str(int(digit[0]) + 1), data["text/plain"], count=1
+    )
+    nbformat.write(notebook, tmp_path / "changed.ipynb")
+    for name in ("conftest.py", "pyproject.toml"):
+        (tmp_path / name).write_bytes((ROOT / name).read_bytes())
+    command = [sys.executable, "-m", "pytest", "changed.ipynb"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "mismatch 'text/plain'" in result.stdout and "1 failed" in result.stdout

@@ -1,0 +1,35 @@
+"""The public surface."""
+
+import importlib
+import pkgutil
+import subprocess
+import sys
+
+import pytest
+
+import shardviz as sv
+
+PACKAGES = ["shardviz"] + [
+    f"shardviz.{name}" for name in ("axes", "buckets", "collectives", "programs", "splits")
+]
+
+
+def test_importing_loads_no_heavy_library():
+    code = "import sys, shardviz; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "shardviz" in loaded
+    assert not {"torch", "numpy", "pandas", "plotly", "numba", "pyarrow", "jax"} & set(loaded)
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_no_module_shadows_an_exported_name(name):
+    package = importlib.import_module(name)
+    exported = {name: getattr(package, name) for name in package.__all__}
+    for module in pkgutil.iter_modules(package.__path__):
+        if module.name in exported:
+            assert exported[module.name] is importlib.import_module(f"{name}.{module.name}")
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="'analyse'"):
+        sv.analyse  # noqa: B018
