@@ -24,7 +24,7 @@ class Call:
         self.replies: dict[int, Reply] = {}  # each rank's first, in order of arrival
         self.done: dict[int, float] = {}  # how far each rank says it is
         self.exits: dict[int, Exit] = {}
-        self.lost: list[Seat] = []  # whose supervisor went silent
+        self.lost: dict[Seat, str] = {}  # whose supervisor went silent, and on which host
         self.dropped: list[Seat] = []  # whose own connection closed; an Exit will say why
         self.stacks: dict[int, list[Frame]] = {}
         self.memory: dict[int, int] = {}
@@ -123,8 +123,10 @@ class Call:
         self.has_fault = True
         if seat is None:
             self._selector.unregister(channel.socket)
-            self._unwatch(by_supervisor(self.roster.seats)[channel])
-            self.lost += self.roster.lose(channel)
+            seats = by_supervisor(self.roster.seats)[channel]
+            self.lost.update({seat: seat.host for seat in seats})
+            self._unwatch(seats)
+            self.roster.lose(channel)
         else:
             self._unwatch([seat])
             self.dropped.append(seat)

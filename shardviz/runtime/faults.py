@@ -6,10 +6,9 @@ import os
 import signal
 import sys
 
-from shardviz.errors import RankError
+from shardviz.errors import RankError, name_ranks
 from shardviz.runtime.call import Call
 from shardviz.runtime.messages import Exit, Failure, Frame
-from shardviz.runtime.wording import name_ranks
 
 _RUNTIME = os.path.join("shardviz", "runtime", "")
 _COLLECTIVES = (os.path.join("torch", "distributed", ""), os.path.join("shardviz", "collectives"))
@@ -43,7 +42,7 @@ def blame(call: Call) -> RankError:
 
 def _lost(call: Call) -> RankError:
     ranks = sorted(seat.rank for seat in call.lost)
-    hosts = ", ".join(sorted({seat.host for seat in call.lost}))
+    hosts = ", ".join(sorted(set(call.lost.values())))
     advice = call.roster.explain_absence()
     return RankError(f"Lost contact with {name_ranks(ranks)} on {hosts}. {advice}", ranks[0])
 

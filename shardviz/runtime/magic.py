@@ -7,12 +7,11 @@ from typing import Any
 
 from IPython.core import magic_arguments
 
-from shardviz.errors import InputError, unknown
+from shardviz.errors import InputError, name_ranks, unknown
 from shardviz.runtime import options, variables
 from shardviz.runtime.cluster import Cluster
 from shardviz.runtime.kept import kept_cluster
 from shardviz.runtime.variables import Shown
-from shardviz.runtime.wording import name_ranks
 
 _MOST_VALUES = 32
 

@@ -110,15 +110,14 @@ class Roster:
             seat.channel, seat.in_group = None, False
             seat.life += 1
 
-    def lose(self, supervisor: Channel) -> list[Seat]:
-        """Forget a supervisor whose connection has failed, and return its seats."""
+    def lose(self, supervisor: Channel) -> None:
+        """Forget a supervisor whose connection has failed, and its ranks."""
         with self._lock:
             seats = [seat for seat in self.seats if seat.supervisor is supervisor]
             for seat in seats:
                 self.vacate(seat)
-                seat.supervisor = None
+                seat.supervisor, seat.host = None, ""
         supervisor.close()
-        return seats
 
     def close(self) -> None:
         """End every rank, and wait until their supervisors have seen to it."""

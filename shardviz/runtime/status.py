@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from shardviz.display import counted
+from shardviz.errors import name_ranks
 from shardviz.report import Finding, Origin, Report, Source
 from shardviz.runtime.crew import Crew
 from shardviz.runtime.roster import Seat
-from shardviz.runtime.wording import name_ranks
 
 if TYPE_CHECKING:
     from shardviz.runtime.cluster import Cluster

@@ -11,8 +11,13 @@ from shardviz.errors import InputError
 VARIABLE = "SHARDVIZ_TOKEN"
 _SHORTEST = 16
 
-# Removes the file when its input closes, which happens even if the notebook is killed.
-_JANITOR = "import pathlib, sys; sys.stdin.read(); pathlib.Path(sys.argv[1]).unlink(True)"
+# Removes the file if the notebook is killed.
+_JANITOR = """
+import os, pathlib, sys, time
+while os.getppid() == int(sys.argv[2]):
+    time.sleep(0.5)
+pathlib.Path(sys.argv[1]).unlink(missing_ok=True)
+"""
 
 
 def token_from_environment() -> str | None:
@@ -42,8 +47,8 @@ class TokenFile:
         with open(descriptor, "w") as file:
             file.write(self.token)
         self._janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _JANITOR, self._path],
-            stdin=subprocess.PIPE,
+            [sys.executable, "-I", "-S", "-c", _JANITOR, self._path, str(os.getpid())],
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
@@ -52,4 +57,4 @@ class TokenFile:
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
         self._janitor.kill()
-        self._janitor.communicate()
+        self._janitor.wait()

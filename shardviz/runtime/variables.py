@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from shardviz.errors import InputError, unknown
+from shardviz.errors import InputError, name_ranks, unknown
 from shardviz.runtime.packing import pack
-from shardviz.runtime.wording import name_ranks
 
 _LONGEST = 4000  # characters of a value's text
 

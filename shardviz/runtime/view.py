@@ -19,8 +19,8 @@ from shardviz.display import (
     rank_bars,
     shorten,
 )
+from shardviz.errors import name_ranks
 from shardviz.runtime.status import Status
-from shardviz.runtime.wording import name_ranks
 
 _ROWS = 8
 _COLOURS = {"ready": palette.GREEN, "busy": palette.BLUE, "missing": palette.ALERT}
