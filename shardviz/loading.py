@@ -10,6 +10,7 @@ from shardviz.report import SEVERITIES, Finding, Origin, PathLike, Report
 KINDS = {
     "cluster": "shardviz.runtime.status:Status",
     "comparison": "shardviz.report:Comparison",
+    "program": "shardviz.programs.report:ProgramReport",
 }
 
 

@@ -62,7 +62,9 @@ class Op:
     sharding: str = ""
     bytes: int = 0  # of the whole tensor
     tile_bytes: int = 0  # of one rank's tile
-    problem: Mapping[str, Any] | None = None  # JSON values; `sv.axes.resolve(**problem)` explains it
+    problem: Mapping[str, Any] | None = (
+        None  # JSON values; `sv.axes.resolve(**problem)` explains it
+    )
 
 
 @dataclass(frozen=True)
@@ -122,5 +124,8 @@ class Program:
     uneven_splits: Sequence[UnevenSplit] = ()
     findings: Sequence[Finding] = ()  # those that only this framework has
     caveat: str = ""  # a sentence or two, shown under the chart, on what the numbers stand for
+    stopped: str = ""  # the headline of a program that did not reach its end
     facts: Mapping[str, Any] = field(default_factory=dict)  # JSON: platform, versions
-    tables: Mapping[str, Any] = field(default_factory=dict)  # further DataFrames, such as "compiled"
+    tables: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # further DataFrames, such as "compiled"
