@@ -1,0 +1,42 @@
+"""One reader of ids for every subject.
+
+>>> from shardviz.io import open_rows
+>>> rows = open_rows({"User ID": [7, None, 2**64 - 1], "rating": [4.5, 3.0, 1.0]})
+>>> rows.id_columns(), rows.find("user_id"), rows.count()
+(['User ID'], 'User ID', 3)
+>>> rows.select(["user_id"]).part(1, 2).read()["User ID"]
+IdColumn(values=array([-1]), lengths=array([0, 1]), missing=1, unsigned=True)
+
+`formats/` turns each kind of input into chunks of raw cells; `ids` and `spelling` turn cells into
+ids; `rows` deals them out. Names load on first use, so that importing this package costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardviz.io.file import File
+
+if TYPE_CHECKING:
+    from shardviz.io.formats.detection import read_arrays as read_arrays
+    from shardviz.io.ids import IdColumn as IdColumn
+    from shardviz.io.ids import as_ids as as_ids
+    from shardviz.io.inputs import is_rows as is_rows
+    from shardviz.io.inputs import open_rows as open_rows
+    from shardviz.io.rows import Rows as Rows
+
+__all__ = ["File"]
+
+_HOMES = {
+    "IdColumn": "ids",
+    "Rows": "rows",
+    "as_ids": "ids",
+    "is_rows": "inputs",
+    "open_rows": "inputs",
+    "read_arrays": "formats.detection",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

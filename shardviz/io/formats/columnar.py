@@ -1,0 +1,116 @@
+"""Parquet and Arrow files. A rank reads only the row groups or batches that its rows lie in."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardviz.io.file import File
+from shardviz.io.formats.source import Chunk, FileSource, batch_rows, overlap
+
+READ_BUFFER = 1 << 20  # without one, Arrow holds a column's whole row group
+
+
+class ColumnarSource(FileSource):
+    """A file with a schema, whose rows lie in groups of known size."""
+
+    schema: pa.Schema
+    bounds: list[int]  # the row at which each group starts, and the total
+
+    def describe(self, schema: pa.Schema, group_rows: Iterable[int]) -> None:
+        self.check_width(len(schema))
+        self.schema = schema.remove_metadata()
+        self.columns = [name for name in schema.names if schema.get_field_index(name) >= 0]
+        self.bounds = list(accumulate(group_rows, initial=0))
+
+    def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
+        """Record batches or tables of these groups, in order, of at most about `most` rows."""
+        raise NotImplementedError
+
+    def type(self, column: str) -> pa.DataType:
+        return self.schema.field(column).type
+
+    def count(self, columns: Sequence[str]) -> int:
+        return self.bounds[-1]
+
+    def chunks(self, columns: Sequence[str], start: int, stop: int | None) -> Iterator[Chunk]:
+        stop = self.bounds[-1] if stop is None else stop
+        spans = enumerate(pairwise(self.bounds))
+        groups = [group for group, (low, high) in spans if low < stop and high > max(start, low)]
+        if not groups:
+            return
+        first = self.bounds[groups[0]]
+        with self.reading():
+            for batch in self.batches(columns, groups, stop - first):
+                rows = overlap(first, len(batch), start, stop)
+                if rows.start < rows.stop:
+                    cells = [batch[column][rows] for column in columns]
+                    yield self.numbered(cells, first + rows.start)
+                first += len(batch)
+                if first >= stop:
+                    return
+            raise EOFError(f"it ends at row {first:,} of {self.bounds[-1]:,}")
+
+
+class ParquetSource(ColumnarSource):
+    def __init__(self, path: Path, options: File) -> None:
+        super().__init__(path, options)
+        with self.reading(), pq.ParquetFile(self.path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            self.describe(file.schema_arrow, [group.num_rows for group in groups])
+
+    def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
+        with pq.ParquetFile(self.path, buffer_size=READ_BUFFER, pre_buffer=False) as file:
+            rows = min(most, batch_rows(_ids_per_row(file.metadata.row_group(groups[0]), columns)))
+            yield from file.iter_batches(rows, groups, list(columns), use_threads=False)
+
+
+def _ids_per_row(group: pq.RowGroupMetaData, columns: Sequence[str]) -> float:
+    leaves = map(group.column, range(group.num_columns))
+    wanted = {column.split(".")[0] for column in columns}
+    ids = sum(leaf.num_values for leaf in leaves if leaf.path_in_schema.split(".")[0] in wanted)
+    return ids / group.num_rows
+
+
+class ArrowSource(ColumnarSource):
+    """Arrow's file format (Feather) or its stream format."""
+
+    def __init__(self, path: Path, options: File, is_stream: bool) -> None:
+        super().__init__(path, options)
+        self.is_stream = is_stream
+        with self.reading(), self._open([]) as reader:
+            schema = reader.schema
+        with self.reading(), self._open([0][: len(schema)]) as reader:
+            self.describe(schema, map(len, self._groups(reader, None)))
+
+    @contextmanager
+    def _open(self, fields: list[int]) -> Iterator[Any]:
+        """A reader of these fields, or of all if there are none."""
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        opener = pa.ipc.open_stream if self.is_stream else pa.ipc.open_file
+        with pa.memory_map(str(self.path)) as file:
+            yield opener(file, options=options)
+
+    def _groups(self, reader: Any, groups: list[int] | None) -> Iterator[pa.RecordBatch]:
+        if not self.is_stream:
+            return map(reader.get_batch, groups or range(reader.num_record_batches))
+        return (batch for at, batch in enumerate(reader) if not groups or at >= groups[0])
+
+    def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
+        """Writers choose any size of batch, so small ones are joined and large ones cut."""
+        step, held, rows = min(most, batch_rows(len(columns))), [], 0
+        with self._open(sorted(map(self.schema.get_field_index, columns))) as reader:
+            for batch in self._groups(reader, groups):
+                batch.validate(full=True)  # the format trusts its offsets
+                for low in range(0, len(batch), step):
+                    held.append(batch.slice(low, step))
+                    rows += len(held[-1])
+                    if rows * 2 > step:
+                        yield pa.Table.from_batches(held)
+                        held, rows = [], 0
+            if held:
+                yield pa.Table.from_batches(held)

@@ -1,0 +1,132 @@
+"""From what a user passes to the sources that it names."""
+
+import glob
+import os
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from shardviz.errors import InputError
+from shardviz.io.cells import is_instance
+from shardviz.io.file import File
+from shardviz.io.formats.detection import open_file
+from shardviz.io.formats.memory import MemorySource
+from shardviz.io.formats.source import Source
+from shardviz.io.limits import MOST_FILES
+from shardviz.io.names import distinct
+from shardviz.io.rows import Rows, Span
+
+TABLE_SUFFIXES = frozenset(
+    {".csv", ".tsv", ".jsonl", ".ndjson", ".npy", ".npz", ".pt"}
+    | {".parquet", ".pq", ".arrow", ".feather", ".ipc"}
+)
+NOTES = frozenset({"readme", "license", "licence", "citation", "notice"})
+
+
+def _is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike | File)
+
+
+def _is_table(data: Any) -> bool:
+    return is_instance(data, "pandas", "DataFrame") or (
+        hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema")
+    )
+
+
+def is_rows(data: Any) -> bool:
+    """Whether `open_rows` takes it. A list of strings counts if its first one names a file."""
+    if isinstance(data, list | tuple):
+        if not data or not all(map(_is_path, data)):
+            return False
+        return not isinstance(data[0], str) or _names_files(data[0])
+    return _is_path(data) or isinstance(data, Rows | Mapping) or _is_table(data)
+
+
+def _suffixes(name: str) -> set[str]:
+    return set(Path(name.lower()).suffixes[-2:])
+
+
+def _names_files(text: str) -> bool:
+    is_file = ("." in text or os.sep in text) and os.path.exists(os.path.expanduser(text))
+    return is_file or bool(_suffixes(text) & {*TABLE_SUFFIXES, ".txt", ".gz"})
+
+
+def open_rows(data: Any) -> Rows:
+    """Open a path, glob, folder, `File` or list of these, a DataFrame, Arrow table or dict."""
+    if isinstance(data, Rows):
+        return data
+    if isinstance(data, Mapping):
+        return _rows([MemorySource.of("the data", data)])
+    if _is_table(data):
+        return _rows([_open_table(data)])
+    listed = data if isinstance(data, list | tuple) else [data]
+    if not listed or not all(map(_is_path, listed)):
+        raise InputError(
+            f"Cannot read rows from this {type(data).__name__}. Pass a path, a DataFrame, an "
+            "Arrow table, or a dict of columns."
+        )
+    files = [item if isinstance(item, File) else File(item) for item in listed]
+    paths = list(islice(((path, file) for file in files for path in _paths(file)), MOST_FILES + 1))
+    if len(paths) > MOST_FILES:
+        raise InputError(f"{listed[0]} names over {MOST_FILES:,} files, the limit. Narrow it.")
+    sources = [open_file(path, file) for path, file in paths]
+    if not any(source.columns for source in sources):
+        raise InputError(f"{sources[0].name} holds no rows. Choose another file.")
+    return _rows([source for source in sources if source.columns])
+
+
+def _open_table(data: Any) -> Source:
+    if is_instance(data, "pandas", "DataFrame"):
+        columns = [column for _, column in data.items()]
+        named = dict(zip(distinct(data.columns), columns, strict=True))
+        return MemorySource.of("the DataFrame", named)
+    table = pa.table(data)
+    named = dict(zip(distinct(table.column_names), table.columns, strict=True))
+    return MemorySource.of("the table", named)
+
+
+def _rows(sources: list[Source]) -> Rows:
+    first, more = sources[0], len(sources) - 1
+    name = f"{first.name} and {more:,} more" if more else first.name
+    return Rows(name, first.columns, first.columns, [Span(source) for source in sources])
+
+
+def _paths(file: File) -> Iterator[Path]:
+    given: Any = file.path
+    for item in given if isinstance(given, list | tuple) else [given]:
+        text = os.path.expanduser(item)
+        if "://" in text:
+            raise InputError(f"{text} is a URL. Copy or mount the data, and pass its local path.")
+        if os.path.exists(text):
+            matches = [text]
+        else:
+            matches = [] if "\0" in text else glob.glob(text, recursive=True)
+        if not matches:
+            raise InputError(f"No file matches {text!r} (looking from {os.getcwd()}).")
+        found = []
+        for path in map(Path, matches):
+            if path.is_dir():
+                found.extend(_folder(path))
+            elif matches == [text] or _is_data(path.name):
+                found.append(path)
+        if not found:
+            raise InputError(f"{text} holds no data files. Choose another folder.")
+        yield from sorted(set(found))
+
+
+def _is_data(name: str) -> bool:
+    """Not a marker such as _SUCCESS, a checksum, a lock file or a README."""
+    return not name.startswith((".", "_", "~$")) and name.split(".")[0].lower() not in NOTES
+
+
+def _folder(folder: Path) -> list[Path]:
+    found: list[Path] = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = filter(_is_data, folders)
+        found.extend(Path(parent, name) for name in filter(_is_data, files))
+        if len(found) > MOST_FILES:
+            return found
+    return [path for path in found if _suffixes(path.name) & TABLE_SUFFIXES] or found

@@ -1,0 +1,161 @@
+"""Rows of ids from one or more sources: named, counted, dealt out and streamed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from shardviz.errors import InputError
+from shardviz.io import names
+from shardviz.io.formats.source import Chunk, Source
+from shardviz.io.ids import IdColumn, convert, join
+from shardviz.io.spelling import BadId
+from shardviz.io.survey import Column, id_columns, survey
+
+
+@dataclass(frozen=True)
+class Span:
+    """Rows `start` to `stop` of a source. Without a `stop` it is all of them, not yet counted."""
+
+    source: Source
+    start: int = 0
+    stop: int | None = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A table whose cells are read only when asked for. Files pickle as their paths and offsets."""
+
+    name: str  # for messages
+    columns: list[str]
+    _all_columns: list[str]
+    _spans: Sequence[Span]
+    first_row: int = 0
+    _surveyed: dict[str, Column] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"<Rows of {self.name}: {', '.join(self.columns)}>"
+
+    def find(self, name: str | int) -> str:
+        """The column's own name, forgiving case and spaces. A number is a position."""
+        return names.find(name, self.columns, self.name)
+
+    def id_columns(self) -> list[str]:
+        """The columns that look like ids, by their names and first rows."""
+        source = self._spans[0].source
+        own = {self._own_name(source, name): name for name in self.columns}
+        chosen = id_columns(source, {key: self._column(name) for key, name in own.items()})
+        return [own[key] for key in chosen]
+
+    def dtype(self, name: str) -> str:
+        """What every batch of the column holds: "int32", "int64" or "string"."""
+        return self._column(self.find(name)).dtype
+
+    def count(self) -> int:
+        """The number of rows. A text file is scanned once for it."""
+        return sum(stop - start for _, start, stop in self._counted())
+
+    def select(self, columns: Iterable[str | int]) -> Self:
+        """Only these columns, each once, under their own names."""
+        chosen = list(dict.fromkeys(map(self.find, columns)))
+        return replace(self, columns=chosen, _surveyed={c: self._column(c) for c in chosen})
+
+    def as_integers(self, columns: Iterable[str] | None = None) -> Self:
+        """Read these columns' strings as decimal or hexadecimal ids, and refuse other text."""
+        surveyed = {name: self._column(name) for name in self.columns}
+        for name in self.columns if columns is None else map(self.find, columns):
+            column = surveyed[name]
+            if column.dtype != "string":
+                continue
+            if column.resembles == "text":
+                raise InputError(
+                    f"{self.name}: column {name!r} holds text, where integer ids are needed. Use "
+                    "the ids that your model looks up, or choose another column; for hexadecimal "
+                    "ids in a file, pass sv.File(path, ids='hex')."
+                )
+            spelling = replace(column.spelling, kind=column.resembles)
+            surveyed[name] = replace(column, spelling=spelling, dtype="int64")
+        return replace(self, _surveyed=surveyed)
+
+    def as_text(self, columns: Iterable[str] | None = None) -> Self:
+        """Read these columns as strings, whatever they look like, as suits labels."""
+        surveyed = {name: self._column(name) for name in self.columns}
+        for name in self.columns if columns is None else map(self.find, columns):
+            spelling = replace(surveyed[name].spelling, kind="text", bracketed=False)
+            surveyed[name] = replace(surveyed[name], spelling=spelling, dtype="string")
+        return replace(self, _surveyed=surveyed)
+
+    def part(self, index: int, parts: int) -> Self:
+        """Rows `count * index // parts` up to `count * (index + 1) // parts`."""
+        count = self.count()
+        return self.slice(count * index // parts, count * (index + 1) // parts)
+
+    def slice(self, start: int, stop: int) -> Self:
+        """Rows `start` up to `stop`. It holds nothing of other rows and columns."""
+        surveyed = {name: self._column(name) for name in self.columns}
+        spans, offset = [], 0
+        for source, first, last in self._counted():
+            low, high = first + max(start - offset, 0), min(first + stop - offset, last)
+            offset += last - first
+            if low < high:
+                spans.append(self._cut(source, low, high))
+        spans = spans or [self._cut(self._spans[0].source, 0, 0)]
+        return replace(self, _spans=spans, first_row=self.first_row + start, _surveyed=surveyed)
+
+    def batches(self) -> Iterator[dict[str, IdColumn]]:
+        """The rows in order, about a million ids at a time. No rows give no batch."""
+        for span in self._spans:
+            if span.start == span.stop or not self.columns:
+                continue
+            for chunk in span.source.chunks(self._own_names(span.source), span.start, span.stop):
+                cells = zip(self.columns, chunk.cells, strict=True)
+                yield {name: self._ids(name, values, chunk) for name, values in cells}
+
+    def read(self) -> dict[str, IdColumn]:
+        """All the rows as one batch."""
+        batches = list(self.batches())
+        return {
+            name: join([batch[name] for batch in batches] or [self._no_ids(name)])
+            for name in self.columns
+        }
+
+    def _no_ids(self, name: str) -> IdColumn:
+        dtype = self.dtype(name)
+        return IdColumn(pa.array([], "large_string") if dtype == "string" else np.empty(0, dtype))
+
+    def _ids(self, name: str, cells: object, chunk: Chunk) -> IdColumn:
+        column = self._column(name)
+        try:
+            ids = convert(cells, column.spelling)
+        except BadId as bad:
+            raise bad.at(f"{chunk.place(bad.row)}, column {name!r}") from None
+        return ids if len(ids.values) else replace(ids, values=self._no_ids(name).values)
+
+    def _column(self, name: str) -> Column:
+        if name not in self._surveyed:
+            sources = [span.source for span in self._spans]
+            self._surveyed[name] = survey([(s, self._own_name(s, name)) for s in sources])
+        return self._surveyed[name]
+
+    def _own_name(self, source: Source, name: str) -> str:
+        """What one of the files calls the column. Often only the first has a header."""
+        if not source.named and len(source.columns) == len(self._all_columns):
+            return source.columns[self._all_columns.index(name)]
+        return names.find(name, source.columns, source.name)
+
+    def _own_names(self, source: Source) -> list[str]:
+        return [self._own_name(source, name) for name in self.columns]
+
+    def _counted(self) -> Iterator[tuple[Source, int, int]]:
+        for span in self._spans:
+            source, stop = span.source, span.stop
+            yield (
+                source,
+                span.start,
+                source.count(self._own_names(source)) if stop is None else stop,
+            )
+
+    def _cut(self, source: Source, start: int, stop: int) -> Span:
+        return Span(source.cut(self._own_names(source), start, stop), start, stop)

@@ -1,0 +1,124 @@
+"""What the first rows say about each column: how it is spelled, and whether it holds ids."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardviz.errors import InputError
+from shardviz.io.cells import id_type, is_list_type, is_text_type, to_arrow
+from shardviz.io.formats.source import Source
+from shardviz.io.ids import convert
+from shardviz.io.names import find, names_ids, names_measure
+from shardviz.io.spelling import BadId, Spelling, guess_kind, is_missing
+
+FILES_SAMPLED = 4
+_BRACKETED = re.compile(r"\[[-\d.,\s]*\]")
+_DATE_OR_FLAG = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b.*|true|false", re.IGNORECASE)
+_UNIX_SECONDS = range(700_000_000, 2_200_000_000)
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column, across all files."""
+
+    spelling: Spelling
+    dtype: str  # of its ids: "int32", "int64" or "string"
+    resembles: str  # what its text looks like: "integer", "hex" or "text"
+
+
+def survey(holders: Sequence[tuple[Source, str]]) -> Column:
+    """Settle how a column is read, given each source and its own name for the column."""
+    types = {id_type(source.type(name)) for source, name in holders} - {pa.null()}
+    text_holders = [held for held in holders if _holds_text(id_type(held[0].type(held[1])))]
+    texts = [text for source, name in text_holders[:FILES_SAMPLED] for text in _texts(source, name)]
+    present = [text for text in texts if not is_missing(text)]
+    bracketed = bool(present) and all(map(_BRACKETED.fullmatch, present))
+    source, name = (text_holders or holders)[0]
+    missing = tuple(source.options.missing)
+    resembles = "integer" if bracketed else guess_kind([t for t in present if t not in missing])
+    # Strings that a typed format holds in every file are meant as strings.
+    is_string = all(map(_holds_text, types)) and all(held[0].typed for held in text_holders)
+    kind = _stated_kind(source, name) or ("text" if text_holders and is_string else resembles)
+    narrow = types == {pa.int32()}
+    spelling = Spelling(kind, source.thousands, missing, bracketed and kind != "text", not narrow)
+    dtype = "string" if kind == "text" else "int32" if narrow else "int64"
+    return Column(spelling, dtype, resembles)
+
+
+def _holds_text(kind: pa.DataType) -> bool:
+    is_bytes = kind in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind)
+    return is_bytes or is_text_type(kind)
+
+
+def _texts(source: Source, name: str) -> list[str]:
+    try:
+        return convert(source.sample(name), Spelling("text")).values.to_pylist()
+    except BadId:
+        return []
+
+
+def _stated_kind(source: Source, name: str) -> str | None:
+    ids = source.options.ids
+    if not isinstance(ids, Mapping):
+        return ids
+    return {find(key, source.columns, source.name): kind for key, kind in ids.items()}.get(name)
+
+
+def id_columns(source: Source, columns: Mapping[str, Column]) -> list[str]:
+    """Those named as ids, and those of whole numbers or hashes that are not named as measures."""
+    found = {name: _holds(source, name, column) for name, column in columns.items()}
+    chosen = {name for name in columns if names_ids(name)}
+    others = [name for name in columns if name not in chosen and not names_measure(name)]
+    by_kind = {
+        kind: [name for name in others if found[name] == kind]
+        for kind in ("hex", "integer", "text")
+    }
+    # Beside hashed columns, as in Criteo's logs, plain integers are counts.
+    chosen.update(by_kind["hex"] or by_kind["integer"])
+    if not chosen or not source.named:
+        chosen.update(by_kind["text"])
+    return [name for name in columns if name in chosen and found[name] != "flags"]
+
+
+def _holds(source: Source, name: str, column: Column) -> str | None:
+    """The kind of ids in the column's first rows; None if they seem to be something else."""
+    try:
+        sample = source.sample(name)
+        if id_type(sample.type) == pa.bool_():
+            return "flags"
+        values = convert(sample, column.spelling).values
+    except BadId:
+        # A column of ids with one bad row must be refused with its line, not passed over.
+        return "integer" if _mostly_whole(source, name, column) else None
+    if not len(values):
+        return None if len(sample) else "integer"
+    if not isinstance(values, np.ndarray):
+        if _DATE_OR_FLAG.fullmatch(values[0].as_py()):
+            return None
+        return "hex" if column.resembles == "hex" else "text"
+    if column.spelling.kind == "hex":
+        return "hex"
+    if not source.named and source.columns.index(name) >= 2:
+        least, most = int(values.min()), int(values.max())
+        if (least in _UNIX_SECONDS and most in _UNIX_SECONDS) or -1 <= least <= most <= 10:
+            return None  # times, ratings or weights
+    return "integer"
+
+
+def _mostly_whole(source: Source, name: str, column: Column) -> bool:
+    try:
+        sample = source.sample(name)
+    except InputError:
+        return False
+    if is_list_type(sample.type):
+        sample = to_arrow(sample.flatten())
+    if not (is_text_type(sample.type) or pa.types.is_floating(sample.type)):
+        return False
+    cells = [str(cell) for cell in sample.drop_null().to_pylist()]
+    fractions = [cell for cell in cells if re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*([eE]-\d+)?", cell)]
+    grouped = all(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) for cell in fractions)
+    is_dated = bool(cells) and _DATE_OR_FLAG.fullmatch(cells[0])
+    return not is_dated and (not fractions or (grouped and column.spelling.thousands is None))
