@@ -8,6 +8,8 @@ from shardviz.report import SEVERITIES, Finding, Origin, PathLike, Report
 
 # A file names only a kind, never a class: nothing outside this table is ever imported for it.
 KINDS = {
+    "audit": "shardviz.splits.audits.report:AuditReport",
+    "splits": "shardviz.splits.report:SplitReport",
     "cluster": "shardviz.runtime.status:Status",
     "comparison": "shardviz.report:Comparison",
     "program": "shardviz.programs.report:ProgramReport",

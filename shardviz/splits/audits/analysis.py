@@ -1,0 +1,66 @@
+"""Checking splits that were made elsewhere."""
+
+from typing import Any
+
+from shardviz.errors import InputError
+from shardviz.report import Source
+from shardviz.runtime import PerRank, Ranks, team_for
+from shardviz.splits.audits import on_rank
+from shardviz.splits.audits.inputs import AuditReader
+from shardviz.splits.audits.report import AuditReport
+from shardviz.splits.audits.tally import tally
+from shardviz.splits.inputs.listing import deal_all, lifted
+from shardviz.splits.preparation import label_reads
+from shardviz.splits.rule import check_count
+
+
+def audit(
+    splits: Any,
+    *,
+    undirected: bool = False,
+    nodes: Any = None,
+    edges: Any = None,
+    negatives: Any = None,
+    labels: Any = None,
+    batch_size: int | None = None,
+    src: str | None = None,
+    dst: str | None = None,
+    column: str | None = None,
+    ranks: Ranks = None,
+) -> AuditReport:
+    """Find the nodes or edges that leak between splits, whatever made them.
+
+    >>> report = sv.splits.audit({"train": [(1, 2), (2, 3)], "test": [(3, 2)]}, undirected=True)
+    >>> report.conflicts[["src", "dst", "splits", "reversed"]]
+       src  dst         splits  reversed
+    0    2    3  [train, test]      True
+
+    Args:
+        splits: a dict from each split's name to its ids, mask, edges or file, or to a dict of these
+            by type; a table with a "split" column; a PyG graph with masks; or the three graphs of
+            PyG's `RandomLinkSplit`. Wrap it, or each split, in `PerRank` to say what each rank has.
+        undirected: whether an edge and its reverse are one edge.
+        nodes: all the graph's nodes, or their number, to find those in no split.
+        edges: all the graph's edges, to check negatives against. Their ends count as `nodes`.
+        negatives: negative edges, or a dict of them by split.
+        labels, batch_size, src, dst, column, ranks: as in `analyze`.
+    """
+    arguments = dict(locals())
+    splits, nodes, edges, negatives, labels = map(lifted, (splits, nodes, edges, negatives, labels))
+    team = team_for(ranks, splits, nodes, edges, negatives, labels)
+    with team.checking():
+        check_count("batch_size", batch_size)
+        if undirected not in (True, False):
+            raise InputError(f"undirected={undirected!r} will not do: pass True or False.")
+        reader = AuditReader(column, src, dst)
+        others = [(nodes, reader.all_nodes), (edges, reader.edges), (negatives, reader.negatives)]
+        reads = [(splits, reader.splits), *(read for read in others if read[0] is not None)]
+        shares = deal_all(team, reads + label_reads(labels, splits))
+    results = team.run(on_rank.inspect, shares, bool(undirected), label="Auditing splits")
+    options = {
+        "undirected": bool(undirected),
+        "batch_size": batch_size and int(batch_size),
+        "is_divided": team.in_job or isinstance(splits, PerRank),
+    }
+    facts, frames = tally(results)
+    return AuditReport({**options, **facts}, frames, team.origin, Source(audit, arguments))

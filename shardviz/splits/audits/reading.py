@@ -1,0 +1,163 @@
+"""From a rank's pieces to the distinct nodes or edges that it has in each split."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardviz.collectives import all_gather, together
+from shardviz.collectives.groups import Group
+from shardviz.errors import InputError
+from shardviz.splits.anchors import PLAIN_EDGE
+from shardviz.splits.arrays import distinct, distinct_rows, where
+from shardviz.splits.ids import NODE, Ids
+from shardviz.splits.inputs.listing import Listing, Piece
+from shardviz.splits.on_rank.holdings import LEAST_PENDING
+from shardviz.splits.on_rank.intake import Intake, union
+from shardviz.splits.on_rank.names import Names
+
+MOST_SPLITS = 62  # a bit each, in an int64
+USUAL_ORDER = ("train", "val", "dev", "test")
+
+ItemType = tuple[str, ...]  # (node type,) or an edge type
+
+
+class Pile:
+    """Rows of one or two keys. Repeats are dropped whenever they could outnumber the rest."""
+
+    def __init__(self) -> None:
+        self._parts: list[list[Tensor]] = []
+        self._kept = self._pending = 0
+
+    def add(self, columns: list[Tensor]) -> None:
+        self._parts.append(columns)
+        self._pending += len(columns[0])
+        if self._pending > max(LEAST_PENDING, self._kept):
+            self.columns()
+
+    def columns(self) -> list[Tensor]:
+        """Each row once, ascending."""
+        first, *rest = zip(*self._parts, strict=True)
+        kept = distinct_rows(*map(torch.cat, (first, *rest))) if rest else [distinct(*first)]
+        self._parts, self._kept, self._pending = [kept], len(kept[0]), 0
+        return kept
+
+
+class AuditReading(Intake):
+    """Made on every rank. `splits` and `item_types` are then the same everywhere."""
+
+    def __init__(self, pieces: Sequence[Piece], group: Group) -> None:
+        super().__init__(group)
+        self.piles: dict[ItemType, dict[tuple[str, str], Pile]] = defaultdict(dict)  # role, split
+        self.rows = Counter[tuple[ItemType, str]]()  # by type and split, with repeats
+        self.splits: list[str] = []
+        self.negative_splits: list[str] = []
+        self._has_split_column = False
+        with together(group):
+            for source in self.sources(pieces):
+                self._read(source.listing)
+        self.agree()
+        self._settle()
+
+    def _read(self, listing: Listing) -> None:
+        width = len(listing.types)
+        if listing.role == "items" and not listing.split:
+            self._has_split_column = True
+        else:
+            self._add(listing, [])
+        for batch in self.batches(listing):
+            for part, columns in _by_split(listing, batch.columns[:width], batch.columns[width:]):
+                self._add(part, columns)
+
+    def _add(self, listing: Listing, columns: Sequence[Ids]) -> None:
+        role, split, types = listing.role, listing.split, listing.types
+        item_type = types if len(types) == 1 else (types[0], listing.relation, types[1])
+        if role in ("items", "negatives"):
+            known = self.splits if role == "items" else self.negative_splits
+            known += [split] * (split not in known)
+            _check_split_count(known)
+        if role == "items":
+            self.rows[item_type, split] += len(columns[0]) if columns else 0
+        if not columns:
+            return
+        for name, ids in zip(types, columns, strict=True):
+            self.names.setdefault(name, Names(name)).note(ids)
+        keys = [ids.keys.to(self.device, torch.int64) for ids in columns]
+        pile = (role, "" if role == "nodes" else split)
+        self.piles[item_type].setdefault(pile, Pile()).add(keys)
+
+    def _settle(self) -> None:
+        filled = [item_type for (item_type, _), count in self.rows.items() if count]
+        named = [item_type for item_type, _ in self.rows]
+        mine = self.splits, self.negative_splits, filled, named, list(self.piles)
+        splits, negative, filled, named, given = map(
+            union, zip(*all_gather(mine, self.group), strict=True)
+        )
+        self.splits = sorted(splits, key=_usual_place) if self._has_split_column else splits
+        self.negative_splits = [name for name in negative if name not in splits]
+        _check_split_count(self.splits + self.negative_splits)
+        self.item_types: list[ItemType] = filled or named[:1] or [(NODE,)]
+        if len({len(item_type) for item_type in self.item_types}) > 1:
+            raise InputError("Some splits hold nodes and others edges. Audit each kind by itself.")
+        self.of_edges = len(self.item_types[0]) > 1
+        if negative and not self.of_edges:
+            raise InputError("negatives= are edges, but these splits hold nodes. Leave it out.")
+        self._match_types(given)
+        if self.of_edges:
+            self.labels = {}
+        self.match_labels([item_type[0] for item_type in self.item_types])
+
+    def _match_types(self, given: Sequence[ItemType]) -> None:
+        """Refuse typed input beside untyped input, since the two would never be compared."""
+        plain = {(NODE,), PLAIN_EDGE}
+        if len({item_type in plain for item_type in given}) > 1:
+            raise InputError(
+                f"Some of the input has types and some has none ({', '.join(map(str, given[:6]))})."
+                " Give the splits, nodes=, edges= and negatives= each as a dict by type."
+            )
+
+    def graph_nodes(self, node_type: str) -> Tensor:
+        """The nodes that this rank knows the graph to have, ascending."""
+        parts = [torch.empty(0, dtype=torch.int64, device=self.device)]
+        for item_type, piles in self.piles.items():
+            for pile in filter(None, (piles.get(("nodes", "")), piles.get(("edges", "")))):
+                ends = zip(item_type[::2], pile.columns(), strict=True)
+                parts += [keys for name, keys in ends if name == node_type]
+        return distinct(*parts)
+
+
+def _by_split(
+    listing: Listing, ids: Sequence[Ids], keys: Sequence[Ids]
+) -> Iterator[tuple[Listing, Sequence[Ids]]]:
+    """Part a batch by its column of splits and then that of types, if it has them."""
+    if not keys:
+        yield listing, ids
+        return
+    first, *rest = keys
+    values = distinct(first.keys)
+    _check_split_count(values)
+    for value in values:
+        rows: np.ndarray = where(first.keys == value).numpy()
+        name = str(first[rows[:1]].spelled()[0])
+        part = (
+            replace(listing, types=(name,))
+            if listing.split
+            else replace(listing, split=name or "''")
+        )
+        yield from _by_split(part, [one[rows] for one in ids], [one[rows] for one in rest])
+
+
+def _check_split_count(splits: Sequence[str] | Tensor) -> None:
+    if len(splits) > MOST_SPLITS:
+        raise InputError(
+            f"There are over {MOST_SPLITS} splits, the limit. Pass a dict from each split's name "
+            "to its ids, not from ids to splits."
+        )
+
+
+def _usual_place(split: str) -> tuple[int, str]:
+    places = (place for place, start in enumerate(USUAL_ORDER) if split.lower().startswith(start))
+    return next(places, len(USUAL_ORDER)), split

@@ -1,0 +1,1 @@
+"""What users bring, as listings that ranks can stream."""

@@ -1,0 +1,152 @@
+"""Nodes, edges and labels in every form that `analyze` takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardviz.errors import InputError
+from shardviz.io import as_ids, is_rows
+from shardviz.splits.anchors import (
+    PLAIN_EDGE,
+    EdgeType,
+    anchored_ends,
+    checked_edge_type,
+    supervised,
+)
+from shardviz.splits.ids import NODE, Ids, edge_ends
+from shardviz.splits.inputs import libraries
+from shardviz.splits.inputs.listing import Listing
+from shardviz.splits.inputs.tables import (
+    MemoryTable,
+    Table,
+    aligned,
+    edge_table,
+    names_files,
+    node_table,
+    pair_table,
+)
+
+
+def is_table(data: Any) -> bool:
+    """Whether this has named columns, as opposed to being ids or a dict by type."""
+    if isinstance(data, Mapping | list | tuple | np.ndarray | torch.Tensor):
+        return names_files(data)
+    return is_rows(data)
+
+
+@dataclass(frozen=True)
+class GraphReader:
+    """The options that say how to read an argument."""
+
+    column: str | None = None
+    src: str | None = None
+    dst: str | None = None
+    anchor: str = "both"
+    supervision: Any = None
+
+    def node_table(self, data: Any, name: str) -> Table:
+        if is_table(data):
+            return node_table(data, self.column)
+        return MemoryTable([Ids.of(data, name)])
+
+    def edge_table(self, data: Any, name: str) -> Table:
+        if is_table(data) or isinstance(data, Mapping):
+            return edge_table(data, self.src, self.dst)
+        return MemoryTable(edge_ends(data, name))
+
+    def nodes(self, data: Any, name: str = "nodes") -> list[Listing]:
+        if libraries.is_graph(data):
+            data = libraries.graph_nodes(data)
+        typed = data if isinstance(data, Mapping) else {NODE: data}
+        return [
+            Listing(
+                self.node_table(ids, f"{name}[{key!r}]" if key != NODE else name),
+                (checked_node_type(key),),
+                role="nodes",
+                anchors=(0,),
+            )
+            for key, ids in typed.items()
+        ]
+
+    def edges(self, data: Any, name: str = "edges") -> list[Listing]:
+        """Edges whose ends are not split."""
+        if libraries.is_graph(data):
+            data = libraries.graph_edges(data)
+        is_typed = isinstance(data, Mapping) and not any(isinstance(key, str) for key in data)
+        listings = []
+        for key, edges in (data if is_typed else {PLAIN_EDGE: data}).items():
+            source, relation, target = checked_edge_type(key)
+            table = self.edge_table(edges, f"{name}[{key!r}]" if key != PLAIN_EDGE else name)
+            listings.append(Listing(table, (source, target), role="edges", relation=relation))
+        return listings
+
+    def anchored_edges(self, data: Any) -> list[Listing]:
+        listings = self.edges(data)
+        chosen = supervised(self.supervision, [edge_type(one) for one in listings])
+        nodes = libraries.graph_nodes(data) if libraries.is_graph(data) else {}
+        known = tuple((name, len(ids)) for name, ids in nodes.items())
+        ends = anchored_ends(self.anchor)
+        return [
+            replace(one, anchors=ends, known_nodes=known) if edge_type(one) in chosen else one
+            for one in listings
+        ]
+
+
+def edge_type(listing: Listing) -> EdgeType:
+    return listing.types[0], listing.relation, listing.types[1]
+
+
+def checked_node_type(key: Any) -> str:
+    if not isinstance(key, str):
+        raise InputError(f"{key!r} is not a node type. The keys of a dict of ids must be strings.")
+    return key
+
+
+def node_values(data: Any, name: str = "labels") -> list[Listing]:
+    """A value for each node: by position, from a dict, a Series or two columns; or so by type."""
+    is_typed = isinstance(data, Mapping) and not all(map(_is_one_value, data.values()))
+    return [
+        Listing(_value_table(values, name), (checked_node_type(key),), role="labels")
+        for key, values in (data if is_typed else {NODE: data}).items()
+    ]
+
+
+def attribute_labels(graph: Any, attribute: str | None) -> list[Listing]:
+    """The labels that a graph object carries."""
+    found = libraries.graph_labels(graph, attribute) if libraries.is_graph(graph) else {}
+    return [
+        Listing(_paired(*pair, "labels"), (node_type,), role="labels")
+        for node_type, pair in found.items()
+    ]
+
+
+def _is_one_value(value: Any) -> bool:
+    if isinstance(value, str):
+        return not names_files([value])
+    return value is None or np.isscalar(value) or getattr(value, "ndim", None) == 0
+
+
+def _value_table(data: Any, name: str) -> Table:
+    if isinstance(data, Mapping):
+        return _paired(list(data), list(data.values()), name)
+    if is_table(data):
+        return pair_table(data, name)
+    if not hasattr(data, "__len__") or len(getattr(data, "shape", [0])) != 1:
+        raise InputError(
+            f"{name} must give each node one value. Pass a flat array by node id, a dict or Series "
+            "by node, or a table of two columns."
+        )
+    return _paired(data.index if hasattr(data, "iloc") else np.arange(len(data)), data, name)
+
+
+def _paired(nodes: Any, values: Any, name: str) -> MemoryTable:
+    if isinstance(values, list) and values and isinstance(values[0], bool | np.bool_):
+        values = np.array(values)
+    if str(getattr(values, "dtype", "")).endswith("bool"):
+        values = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values, np.int64)
+    return MemoryTable(
+        aligned([as_ids(nodes, f"the nodes of {name}"), as_ids(values, name)]).columns
+    )

@@ -1,0 +1,176 @@
+"""Columns of ids, in memory or in files, read in batches."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardviz.errors import InputError
+from shardviz.io import File, IdColumn, Rows, open_rows
+from shardviz.splits.ids import Ids, refuse_missing
+
+BATCH_ROWS = 1 << 20
+END_NAMES = (("src", "dst"), ("source", "target"), ("source", "destination"), ("from", "to"))
+NODE_NAMES = ("node", "node_id", "id")
+ROW_NUMBER_NAMES = ("", "id", "index", "edge_id", "unnamed: 0")
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Columns of equal length from `rows` rows. Lists are spread out, and gaps closed."""
+
+    columns: Sequence[Ids]
+    rows: int
+    missing: int = 0
+    row_of: np.ndarray | None = None  # each entry's row, unless there is one entry a row
+
+    def row_numbers(self) -> torch.Tensor:
+        return torch.arange(self.rows) if self.row_of is None else torch.from_numpy(self.row_of)
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryTable:
+    columns: Sequence[Ids]
+    first_row: int = 0
+    guess = ""
+
+    def count(self) -> int:
+        return len(self.columns[0])
+
+    def part(self, index: int, parts: int) -> MemoryTable:
+        start, stop = self.count() * index // parts, self.count() * (index + 1) // parts
+        return MemoryTable([column[start:stop] for column in self.columns], start)
+
+    def batches(self) -> Iterator[Batch]:
+        for start in range(0, self.count(), BATCH_ROWS):
+            columns = [column[start : start + BATCH_ROWS] for column in self.columns]
+            yield Batch(columns, len(columns[0]))
+
+
+@dataclass(frozen=True, eq=False)
+class StreamedTable:
+    """Some columns of a file or a DataFrame. Gaps are skipped if `lenient`, and else refused."""
+
+    rows: Rows
+    names: Sequence[str]
+    lenient: bool
+    guess: str = ""  # which columns were taken, if others would have done too
+
+    @property
+    def first_row(self) -> int:
+        return self.rows.first_row
+
+    def count(self) -> int:
+        return self.rows.count()
+
+    def part(self, index: int, parts: int) -> StreamedTable:
+        return StreamedTable(self.rows.part(index, parts), self.names, self.lenient, self.guess)
+
+    def batches(self) -> Iterator[Batch]:
+        for batch in self.rows.batches():
+            for name in () if self.lenient else self.names:
+                refuse_missing(batch[name].missing, f"The column {name!r}")
+            yield aligned([batch[name] for name in self.names])
+
+
+Table = MemoryTable | StreamedTable
+
+
+def aligned(columns: Sequence[IdColumn]) -> Batch:
+    """Pair every id of a row's cell with every id of its other cell."""
+    ids = [Ids.of_column(column) for column in columns]
+    missing = sum(column.missing for column in columns)
+    if all(column.lengths is None for column in columns):
+        return Batch(ids, len(ids[0]), missing)
+    lengths = [
+        np.ones(len(values), np.int64) if column.lengths is None else np.int64(column.lengths)
+        for column, values in zip(columns, ids, strict=True)
+    ]
+    entries = np.prod(lengths, axis=0)
+    row_of = np.repeat(np.arange(len(entries)), entries)
+    within = np.arange(len(row_of)) - (entries.cumsum() - entries)[row_of]
+    spread = []
+    for values, length in zip(ids, lengths, strict=True):
+        within, offset = np.divmod(within, length[row_of])
+        spread.append(values[(length.cumsum() - length)[row_of] + offset])
+    return Batch(spread, len(entries), missing, row_of)
+
+
+def names_files(data: Any) -> bool:
+    if isinstance(data, list | tuple) and len(data):
+        return all(isinstance(one, os.PathLike | File) or _is_path_text(one) for one in data)
+    return isinstance(data, str | os.PathLike | File)
+
+
+def _is_path_text(value: Any) -> bool:
+    """Strings in a list are ids, unless they name files."""
+    return isinstance(value, str) and "." in value and os.path.isfile(os.path.expanduser(value))
+
+
+def with_columns(data: Any, rows: Rows, names: list[str], guess: str = "") -> StreamedTable:
+    return StreamedTable(rows.select(list(dict.fromkeys(names))), names, names_files(data), guess)
+
+
+def _by_plain_name(rows: Rows) -> dict[str, str]:
+    return {name.strip().lower(): name for name in rows.columns}
+
+
+def _named_ends(rows: Rows) -> list[str]:
+    plain = _by_plain_name(rows)
+    return next(([plain[a], plain[b]] for a, b in END_NAMES if a in plain and b in plain), [])
+
+
+def _possible_ends(rows: Rows) -> list[str]:
+    return [name for name in rows.id_columns() if name.strip().lower() not in ROW_NUMBER_NAMES]
+
+
+def holds_edges(rows: Rows) -> bool:
+    """Whether the columns look like those of edges rather than of nodes."""
+    names_nodes = not _by_plain_name(rows).keys().isdisjoint(set(NODE_NAMES) - {"id"})
+    return bool(_named_ends(rows)) or (not names_nodes and len(_possible_ends(rows)) > 1)
+
+
+def node_table(data: Any, column: str | None) -> StreamedTable:
+    rows = open_rows(data)
+    if column is not None:
+        return with_columns(data, rows, [rows.find(column)])
+    known = [name for plain, name in _by_plain_name(rows).items() if plain in NODE_NAMES]
+    found = known or (list(rows.columns) if len(rows.columns) == 1 else list(rows.id_columns()))
+    if not found:
+        raise InputError(f"None of the columns {list(rows.columns)} holds ids. Name one: column=.")
+    guess = f"Read node ids from the column {found[0]!r}; column= names another."
+    return with_columns(data, rows, found[:1], guess if len(found) > 1 else "")
+
+
+def edge_table(data: Any, src: str | None, dst: str | None) -> StreamedTable:
+    rows = open_rows(data)
+    if (src is None) != (dst is None):
+        raise InputError("Name both columns of the edges, src= and dst=, or neither.")
+    if src is not None and dst is not None:
+        return with_columns(data, rows, [rows.find(src), rows.find(dst)])
+    if ends := _named_ends(rows) or (list(rows.columns) if len(rows.columns) == 2 else []):
+        return with_columns(data, rows, ends)
+    found = _possible_ends(rows)
+    if len(found) < 2:
+        raise InputError(
+            f"Edges need two columns of ids, and the columns are {list(rows.columns)}. "
+            "Name the two with src= and dst=."
+        )
+    guess = f"Read edges from the columns {found[0]!r} and {found[1]!r}; src= and dst= name others."
+    return with_columns(data, rows, found[:2], guess if len(found) > 2 else "")
+
+
+def pair_table(data: Any, name: str) -> StreamedTable:
+    """A table of nodes and a value for each. A node may lack its value."""
+    rows = open_rows(data)
+    if len(rows.columns) != 2:
+        raise InputError(
+            f"{name} has the columns {list(rows.columns)}, but needs exactly two: the node, then "
+            "its value. Select those two, or pass a Series indexed by node."
+        )
+    return StreamedTable(rows, list(rows.columns), lenient=True)

@@ -1,0 +1,129 @@
+"""CPU kernels. Each works on one thread's span of the ids.
+
+Thresholds are known only once every id has been hashed. To hash just once, the first pass keeps
+each hash's top byte, which settles the label of all but the ids that share it with a threshold.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload
+
+from shardviz.compute import kernel
+
+# As signed numbers, since all arithmetic here is signed.
+WIDE_FIRST, WIDE_SECOND = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
+NARROW_FIRST, NARROW_SECOND = 0x7FEB352D, 0x846CA68B - 2**32
+
+_BLOCK = 1 << 14
+_UNSETTLED = 4
+
+
+def _wide_hash(key: Any, salt: Any) -> Any:
+    x = (key ^ salt) + 1
+    for _ in range(2):
+        x = (x ^ (x >> 30)) * WIDE_FIRST
+        x = (x ^ (x >> 27)) * WIDE_SECOND
+        x ^= x >> 31
+    return x
+
+
+def _narrow_hash(key: Any, salt: Any) -> Any:
+    x = np.int32(key + 1)  # numba widens every result, so each is cut back
+    for _ in range(2):
+        x = np.int32(np.int32(x ^ (x >> 16)) * NARROW_FIRST)
+        x = np.int32(np.int32(x ^ (x >> 15)) * NARROW_SECOND)
+        x = np.int32(x ^ (x >> 16))
+    return x
+
+
+@overload(_wide_hash)
+def _hash_by_dtype(key: Any, salt: Any) -> Any:
+    return _narrow_hash if key == types.int32 else _wide_hash
+
+
+@kernel
+def hash_all(keys: np.ndarray, salt: int, hashes: np.ndarray) -> None:
+    for i in range(len(keys)):
+        hashes[i] = _wide_hash(keys[i], salt)
+
+
+@kernel
+def top_bytes(keys: np.ndarray, salt: int, shift: int, tops: np.ndarray) -> tuple[int, int]:
+    """Write `hash >> shift` for each key, and return the least and greatest hash."""
+    least = greatest = _wide_hash(keys[0], salt)
+    for i in range(len(keys)):
+        value = _wide_hash(keys[i], salt)
+        least, greatest = min(least, value), max(greatest, value)
+        tops[i] = value >> shift
+    return least, greatest
+
+
+@kernel
+def settle(
+    keys: np.ndarray, salt: int, shift: int, last_train: int, last_val: int, tops: np.ndarray
+) -> None:
+    """Turn top bytes into labels, in place."""
+    low, high = np.uint8(max(last_train, 0) >> shift), np.uint8(max(last_val, 0) >> shift)
+    unsettled = np.empty(_BLOCK + 1, np.uint32)
+    for start in range(0, len(keys), _BLOCK):
+        block, block_keys = tops[start : start + _BLOCK], keys[start : start + _BLOCK]
+        for i in range(len(block)):
+            top = block[i]
+            block[i] = _UNSETTLED if (top == low) | (top == high) else (top > low) + (top > high)
+        count = 0
+        for i in range(len(block)):
+            unsettled[np.uint64(count)] = i
+            count += block[i] == _UNSETTLED
+        for i in unsettled[:count]:
+            value = _wide_hash(block_keys[i], salt)
+            block[i] = (value > last_train) + (value > last_val)
+
+
+@kernel
+def count_labels(labels: np.ndarray) -> tuple[int, int, int]:
+    val = test = 0
+    for i in range(len(labels)):
+        val += labels[i] & 1
+        test += labels[i] >> 1
+    return len(labels) - val - test, val, test
+
+
+@kernel
+def scatter(
+    values: np.ndarray, labels: np.ndarray, train: np.ndarray, val: np.ndarray, test: np.ndarray
+) -> None:
+    """Copy each value, in order, to the output of its label. The outputs fit exactly."""
+    one = np.uint64(1)
+    i = in_train = in_val = in_test = np.uint64(0)  # unsigned indices need no check for negatives
+    # Writing to all three outputs needs no branch, and is safe while each has room.
+    while in_train < len(train) and in_val < len(val) and in_test < len(test):
+        room = min(len(train[in_train:]), len(val[in_val:]), len(test[in_test:]))
+        for _ in range(room):
+            label = np.uint64(labels[i])
+            train[in_train] = val[in_val] = test[in_test] = values[i]
+            in_val += label & one
+            in_test += label >> one
+            i += one
+            in_train = i - in_val - in_test
+    for rest in range(np.int64(i), len(values)):
+        if labels[rest] == 0:
+            train[in_train] = values[rest]
+            in_train += one
+        elif labels[rest] == 1:
+            val[in_val] = values[rest]
+            in_val += one
+        else:
+            test[in_test] = values[rest]
+            in_test += one
+
+
+def warm_up() -> None:
+    """Compile the kernels for 64-bit ids, or load them from the cache."""
+    keys, labels = np.zeros(1, np.int64), np.zeros(1, np.uint8)
+    hash_all(keys, 0, keys.copy())
+    top_bytes(keys, 0, 55, labels)
+    settle(keys, 0, 55, 0, 0, labels)
+    count_labels(labels)
+    scatter(keys, labels, keys.copy(), keys.copy(), keys.copy())

@@ -1,0 +1,118 @@
+"""What each rank runs to hand over every node's split, or to compare two analyses."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from shardviz.collectives import all_gather, rank_and_size, together
+from shardviz.collectives.groups import Group
+from shardviz.errors import InputError
+from shardviz.io.output import replacing
+from shardviz.splits.arrays import find, where
+from shardviz.splits.inputs.listing import Piece
+from shardviz.splits.on_rank.owners import MOST_LISTED, Owners
+from shardviz.splits.on_rank.reading import Reading, Study
+from shardviz.splits.on_rank.surveying import check
+from shardviz.splits.rule import SPLITS
+
+MASKS = 1 << len(SPLITS)
+PART = "part-{:05d}.parquet"
+
+
+def _owned(reading: Reading) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """For each type: this owner's nodes and their splits. A conflict has a row in each split."""
+    for name in reading.held:
+        _, ledger = check(reading, name)
+        bits = torch.arange(len(SPLITS), dtype=torch.uint8, device=ledger.masks.device)
+        places = where(((ledger.masks[:, None] >> bits) & 1).flatten().bool())
+        nodes = reading.names[name].spell(ledger.nodes[places // len(SPLITS)], reading.group)
+        yield name, nodes, (places % len(SPLITS)).char().cpu().numpy()
+
+
+def members(pieces: Sequence[Piece], study: Study, *, group: Group) -> list[Any]:
+    return list(_owned(Reading(pieces, study, group)))
+
+
+def write_members(pieces: Sequence[Piece], study: Study, folder: Path, *, group: Group) -> None:
+    """Each owner writes its nodes to a Parquet file of its own."""
+    import pyarrow.parquet as pq
+
+    with together(group):
+        _prepare(folder)
+    reading = Reading(pieces, study, group)
+    forms = {reading.names[name].form for name in reading.held} - {"int32"} or {"int64"}
+    node_type = pa.type_for_alias(forms.pop() if len(forms) == 1 else "string")
+    schema = pa.schema({"type": pa.string(), "node": node_type, "split": pa.string()})
+    owned = list(_owned(reading))
+    path = folder / PART.format(rank_and_size(group)[0])
+    with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
+        for name, nodes, splits in owned:
+            for start in range(0, len(nodes), 1 << 20):
+                rows = slice(start, start + (1 << 20))
+                ids = pa.array(nodes[rows]).cast(node_type)
+                columns = [pa.repeat(name, len(ids)), ids, pa.array(SPLITS).take(splits[rows])]
+                writer.write_table(pa.table(columns, schema=schema))
+
+
+def _prepare(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        is_used = any(folder.glob("*.parquet"))
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
+    if is_used:
+        raise InputError(
+            f"{folder} already holds Parquet files, which would mix with the new ones. "
+            "Name a new or empty folder."
+        )
+
+
+def difference(before: Sequence[Tensor], after: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """From two (ascending nodes, masks): how many go from each mask to each, and who changes.
+
+    The mask of an absent node is 0. The second result is (nodes, masks before, masks after).
+    """
+    at, found = find(after[0], before[0])
+    later = torch.zeros_like(before[1])
+    later[found] = after[1][at[found]]
+    is_new = torch.ones_like(after[1], dtype=torch.bool).index_fill_(0, at[found], False)
+    moves = torch.cat([before[1] * MASKS + later, after[1][is_new]]).bincount(minlength=MASKS**2)
+    changed = found & (later != before[1])
+    return moves.view(MASKS, MASKS), [before[0][changed], before[1][changed], later[changed]]
+
+
+def compare(
+    shares: Sequence[Sequence[Piece]], studies: Sequence[Study], *, group: Group
+) -> dict[str, Any]:
+    """Run two analyses, and join their nodes at common owners."""
+    first, second = (Reading(*pair, group) for pair in zip(shares, studies, strict=True))
+    result = {}
+    for name in dict.fromkeys([*first.held, *second.held]):
+        sides = [_nodes_and_masks(reading, name) for reading in (first, second)]
+        owners = Owners(group, sides[0][0], sides[1][0])
+        # Old owners' ranges ascend, and so do rounds: what arrives is in order.
+        before, after = (
+            [*map(torch.cat, zip(*owners.deliver(*one), strict=True))] for one in sides
+        )
+        moves, changed = difference(before, after)
+        room = max(
+            0, MOST_LISTED - sum(all_gather(len(changed[0]), group)[: rank_and_size(group)[0]])
+        )
+        nodes, was, now = (column[:room] for column in changed)
+        names = (first if name in first.held else second).names[name]
+        columns = names.spell(nodes, group), was.cpu().numpy(), now.cpu().numpy()
+        result[name] = moves.cpu().numpy(), columns
+    return result
+
+
+def _nodes_and_masks(reading: Reading, name: str) -> tuple[Tensor, Tensor]:
+    if name not in reading.held:
+        nothing = torch.empty(0, dtype=torch.int64, device=reading.device)
+        return nothing, nothing.byte()
+    _, ledger = check(reading, name)
+    return ledger.nodes, ledger.masks

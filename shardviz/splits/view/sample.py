@@ -1,0 +1,105 @@
+"""One node type of a report, arranged for drawing."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardviz.display import shorten
+from shardviz.errors import InputError
+from shardviz.splits.findings import noun
+from shardviz.splits.lookup import members_of
+from shardviz.splits.report import SplitReport
+from shardviz.splits.rule import SPLITS
+
+
+class Claim(NamedTuple):
+    rank: int
+    split: str
+    place: float  # along the hash line, from 0 to 1
+
+
+def is_leak(claims: list[Claim]) -> bool:
+    return len({claim.split for claim in claims}) > 1
+
+
+class Sample:
+    """The type must have nodes."""
+
+    def __init__(self, report: SplitReport, node_type: str) -> None:
+        self.report, self.type, self.noun = report, node_type, noun(node_type)
+        self.about = report._facts["types"][node_type]
+        counts = report.counts[report.counts["type"] == node_type]
+        self.counts = {split: counts[split].to_numpy() for split in SPLITS}
+        self.holders = np.flatnonzero(sum(self.counts.values()))
+        self.windows = [one and tuple(map(self.place, one)) for one in self.about["windows"]]
+
+    def place(self, hashed: int) -> float:
+        least, greatest = self.about["extent"]
+        return (hashed - least) / max(1, greatest - least)
+
+    @cached_property
+    def cuts(self) -> np.ndarray:
+        """By rank, where val and test begin: infinite if they never do, NaN if unknown."""
+        cuts = np.full((self.report.origin.ranks, 2), np.nan)
+        rows = self.report.thresholds[self.report.thresholds["type"] == self.type]
+        for index, name in enumerate(("val_hash", "test_hash")):
+            hashes = rows[name].to_numpy(object, na_value=None)
+            # Half a step early, so that the first node of a split lies inside it.
+            early = self.place(self.about["extent"][0] + 1) / 2
+            places = [np.inf if one is None else self.place(one) - early for one in hashes]
+            cuts[rows["rank"], index] = places
+        return cuts
+
+    @cached_property
+    def claims(self) -> dict[Any, list[Claim]]:
+        """Every rank's word on each sampled node, in the order of the nodes' hashes."""
+        rows = members_of(self.report, self.type).sort_values("hash", kind="stable")
+        claims: dict[Any, list[Claim]] = {}
+        columns = (rows[name].tolist() for name in ("node", "rank", "split", "hash"))
+        for node, rank, split, hashed in zip(*columns, strict=True):
+            claims.setdefault(node, []).append(Claim(rank, split, self.place(hashed)))
+        return claims
+
+    @cached_property
+    def nodes(self) -> list[Any]:
+        return list(self.claims)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        return np.array([claims[0].place for claims in self.claims.values()])
+
+    def between(self, low: float, high: float, most: int) -> list[Any]:
+        """Up to `most` nodes from all over a stretch of the line, with a leak if it has one."""
+        inside = self.nodes[self.places.searchsorted(low) : self.places.searchsorted(high, "right")]
+        chosen = inside[:: max(1, -(-len(inside) // most))]
+        leaks = [node for node in inside if node in self.leaks]
+        return chosen + leaks[:1] * self.leaks.isdisjoint(chosen)
+
+    @cached_property
+    def leaks(self) -> set[Any]:
+        return {node for node, claims in self.claims.items() if is_leak(claims)}
+
+    @cached_property
+    def examples(self) -> list[Any]:
+        """The nodes that tell most: those in focus, leaks, then shared ones nearest to a cut."""
+        seeds = [node for name, node in self.report._facts["seeds"] if name == self.type]
+        shared = np.array([len(claims) > 1 for claims in self.claims.values()], bool)
+        gaps = [abs(self.places - sum(window) / 2) for window in self.windows if window]
+        nearest = np.argsort(np.min(gaps, axis=0) if gaps else self.places, kind="stable")
+        leaks = [node for node in self.nodes if node in self.leaks]
+        others = [self.nodes[at] for at in nearest[shared[nearest]][:16]]
+        return [node for node in dict.fromkeys(seeds + leaks[:16] + others) if node in self.claims]
+
+    def parsed(self, text: str) -> Any:
+        """An id as the user typed it."""
+        form = self.about["form"]
+        if form == "string":
+            return text
+        digits = text.replace(",", "").removeprefix("-")
+        limits = np.iinfo(form)
+        if digits.isdecimal() and len(digits) <= 20:
+            node = int(text.replace(",", ""))
+            if limits.min <= node <= limits.max:
+                return node
+        raise InputError(f"{shorten(text)!r} is no {self.noun} id. Type a whole number ({form}).")
