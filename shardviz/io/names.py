@@ -17,17 +17,13 @@ def words(name: str) -> list[str]:
 
 
 ID_WORDS = frozenset(
-    words(
-        "id ids uid uuid guid key src source dst dest destination target from to head tail node vertex "
-        "user item asin sku"
-    )
+    words("id ids uid uuid guid key user item asin sku node vertex")
+    + words("src source dst dest destination target from to head tail")
 )
 MEASURE_WORDS = frozenset(
-    words(
-        "time timestamp ts date datetime day hour year month created updated rating ratings score "
-        "weight weights label labels class y click clicked count price amount age duration dense "
-        "mask split unnamed"
-    )
+    words("time timestamp ts date datetime day hour year month created updated age duration")
+    + words("rating ratings score weight weights count price amount dense")
+    + words("label labels class y click clicked mask split unnamed")
 )
 
 
@@ -44,7 +40,7 @@ def names_measure(name: str) -> bool:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_\-\ufeff\u200b]", "", unicodedata.normalize("NFKC", name)).casefold()
+    return re.sub(r"[\s_#\-\ufeff\u200b]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def find(name: str | int, columns: Sequence[str], where: str) -> str:

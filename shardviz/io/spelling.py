@@ -25,6 +25,7 @@ _SCIENTIFIC = re.compile(r"[+-]?\d+([.,]\d*)?e[+-]?\d{1,4}", re.IGNORECASE | re.
 _ROUND_IN_R = re.compile(r"-?\de\+0\d")  # R writes 100000 as 1e+05
 _ONE_GROUP = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
 _HEX = re.compile(r"(0x)?[0-9a-f]{1,16}", re.IGNORECASE)
+_PLAIN_DIGITS = str.maketrans("−０１２３４５６７８９", "-0123456789")
 _DIGIT_VALUES = np.full(256, 255, np.uint8)
 _DIGIT_VALUES[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
@@ -92,7 +93,7 @@ def parse_integer(cell: str, thousands: str | None = None) -> int:
     >>> [parse_integer(cell, ",") for cell in ("12.0", '="007"', "1,234", "0x1f", "1.20e+02")]
     [12, 7, 1234, 31, 120]
     """
-    text = _bare(cell).replace("−", "-")
+    text = _bare(cell).translate(_PLAIN_DIGITS)
     if text[:2].lower() == "0x" and _HEX.fullmatch(text):
         return int(text, 16)
     marks = rf"[\s'’{thousands or ''}]"

@@ -72,6 +72,8 @@ def id_columns(source: Source, columns: Mapping[str, Column]) -> list[str]:
     found = {name: _holds(source, name, column) for name, column in columns.items()}
     chosen = {name for name in columns if names_ids(name)}
     others = [name for name in columns if name not in chosen and not names_measure(name)]
+    if sorted(map(str.lower, chosen)) == ["id", "target"]:  # a node and its label
+        chosen = {name for name in chosen if name.lower() == "id"}
     by_kind = {
         kind: [name for name in others if found[name] == kind]
         for kind in ("hex", "integer", "text")
@@ -92,6 +94,8 @@ def _holds(source: Source, name: str, column: Column) -> str | None:
         values = convert(sample, column.spelling).values
     except BadId:
         # A column of ids with one bad row must be refused with its line, not passed over.
+        if column.spelling.kind == "hex":
+            return "hex"
         return "integer" if _mostly_whole(source, name, column) else None
     if not len(values):
         return None if len(sample) else "integer"

@@ -1,6 +1,7 @@
 """numpy's .npy and .npz, and torch's .pt. Nothing in them is ever unpickled as code."""
 
 import math
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -143,7 +144,7 @@ class TorchSource(ArraySource):
     def arrays(self) -> dict[str, Any]:
         import torch
 
-        with self.reading():
+        with self.reading(), warnings.catch_warnings(action="ignore"):
             try:
                 saved = torch.load(self.path, "cpu", weights_only=True, mmap=self.is_zip)
             except Exception:  # its unpickler fails in many ways

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardviz.io.cells import is_list_type
 from shardviz.io.file import File
 from shardviz.io.formats.source import Chunk, FileSource, batch_rows, overlap
+from shardviz.io.limits import SAMPLE_ROWS
 
 READ_BUFFER = 1 << 20  # without one, Arrow holds a column's whole row group
 
@@ -65,15 +68,21 @@ class ParquetSource(ColumnarSource):
 
     def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
         with pq.ParquetFile(self.path, buffer_size=READ_BUFFER, pre_buffer=False) as file:
-            rows = min(most, batch_rows(_ids_per_row(file.metadata.row_group(groups[0]), columns)))
-            yield from file.iter_batches(rows, groups, list(columns), use_threads=False)
+            read = partial(
+                file.iter_batches, row_groups=groups, columns=list(columns), use_threads=False
+            )
+            ids_per_row: float = len(columns)
+            if most > SAMPLE_ROWS and any(is_list_type(self.type(name)) for name in columns):
+                # The footer has this count too, but Arrow aborts the process if it is damaged.
+                for first in islice(read(SAMPLE_ROWS), 1):
+                    ids_per_row = sum(map(_count_ids, first.columns)) / len(first)
+            for batch in read(min(most, batch_rows(ids_per_row))):
+                batch.validate(full=True)  # nothing else checks that text is UTF-8
+                yield batch
 
 
-def _ids_per_row(group: pq.RowGroupMetaData, columns: Sequence[str]) -> float:
-    leaves = map(group.column, range(group.num_columns))
-    wanted = {column.split(".")[0] for column in columns}
-    ids = sum(leaf.num_values for leaf in leaves if leaf.path_in_schema.split(".")[0] in wanted)
-    return ids / group.num_rows
+def _count_ids(cells: pa.Array) -> int:
+    return len(cells.flatten() if is_list_type(cells.type) else cells)
 
 
 class ArrowSource(ColumnarSource):

@@ -22,7 +22,8 @@ from shardviz.io.names import distinct, names_ids
 from shardviz.io.spelling import is_number
 
 _SEP_LINE = re.compile(rb'"?sep=([^"\n])"?\W*', re.IGNORECASE)
-_COMMENT = re.compile(rb"[ \t]*([#%])")
+_NO_SHEET_ERROR = rb"(?!N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)"  # "#N/A" starts a row
+_COMMENT = re.compile(rb"[ \t]*[#%]" + _NO_SHEET_ERROR)
 
 
 class DelimitedSource(TextSource):
@@ -60,7 +61,7 @@ class DelimitedSource(TextSource):
         remarks = [line for line in remarks if line.strip()]
         if remarks and remarks[0].startswith(b"%%MatrixMarket"):
             skipped += 1  # the matrix's size
-        body = b"\n".join(b"" if _COMMENT.match(line) else line for line in lines[skipped:])
+        body = b"\n".join(b"" if _is_comment(line) else line for line in lines[skipped:])
         sep = sep or guess_separator(body, [suffix.lower() for suffix in self.path.suffixes])
         # Elsewhere "#" may begin an id, unless the file opens with such a comment.
         marks = "#%" if sep == WHITESPACE else "".join({chr(r.lstrip()[0]) for r in remarks})
@@ -105,9 +106,9 @@ class DelimitedSource(TextSource):
         """The names in a last comment such as SNAP's "# FromNodeId  ToNodeId"."""
         records = self.dialect.filled_records(remarks[-1].lstrip(b" \t#%")) if remarks else []
         names = records[0].cells if records else []
-        is_header = len(names) == width and not any(map(is_number, names))
+        are_names = len(names) == width and not any(map(is_number, names))
         is_sure = self.dialect.sep not in (WHITESPACE, ONE_COLUMN) or any(map(names_ids, names))
-        return names if is_header and is_sure else []
+        return names if are_names and is_sure else []
 
     def _closed(self, data: bytes, end: int) -> int:
         """How far up to `end` every quote that opens a cell is closed."""
@@ -133,7 +134,7 @@ class DelimitedSource(TextSource):
             return text
         no_rows = [rb"(?:[ \t%s]%s)++" % (re.escape(delimiter), b'|""' * (b'"' in padding))]
         if marks:
-            no_rows.append(rb"[ \t]*[%s][^\n]*" % marks)
+            no_rows.append(rb"[ \t]*[%s]%s[^\n]*" % (marks, _NO_SHEET_ERROR))
         if self.header_line and self.header_line.count(b'"') % 2 == 0:
             no_rows.append(re.escape(self.header_line[:-1]))
         return re.sub(rb"\n(?:%s)(?=\n)" % b"|".join(no_rows), b"\n", b"\n" + text)[1:]
@@ -187,6 +188,11 @@ class DelimitedSource(TextSource):
             rows.append(record.cells + [""] * (width - len(record.cells)))
         places = map(self.columns.index, columns)
         return [pa.array([row[at] or None for row in rows], pa.large_string()) for at in places]
+
+
+def _is_comment(line: bytes) -> bool:
+    """A lone quote shows that the line is the end of a cell instead."""
+    return bool(_COMMENT.match(line)) and line.count(b'"') % 2 == 0
 
 
 def _trim(cells: pa.Array) -> pa.Array:

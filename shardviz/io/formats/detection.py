@@ -1,4 +1,4 @@
-"""Which format a file has. Its first bytes decide, never its name."""
+"""Which format a file has. Its first bytes decide, before its name."""
 
 import zipfile
 from pathlib import Path
@@ -13,6 +13,7 @@ from shardviz.io.formats.json_lines import JsonSource
 from shardviz.io.formats.source import Source, reading
 from shardviz.io.formats.stream import ZIP, TextStream
 
+_JSON_LINES = {".jsonl", ".ndjson"}
 _SPREADSHEET = "{} is a spreadsheet. Save it as CSV, with the ids formatted as text."
 
 
@@ -34,7 +35,8 @@ def open_file(path: Path, options: File) -> Source:
             f"{path} is one JSON array. Write a record on each line, as DataFrame.to_json(path, "
             "orient='records', lines=True) does."
         )
-    is_json = options.sep is None and start[:1] == b"{" and start[1:].lstrip()[:1] in b'"}'
+    is_object = start[:1] == b"{" and start[1:].lstrip()[:1] in b'"}'
+    is_json = options.sep is None and (is_object or (start and _JSON_LINES & set(path.suffixes)))
     return (JsonSource if is_json else DelimitedSource)(path, options, stream)
 
 

@@ -71,8 +71,13 @@ class Dialect:
     def filled_records(self, text: bytes) -> list[Record]:
         """The first records that hold anything, stripped."""
         records = self.records(self.plain(text))
-        stripped = (Record(r.line, [cell.strip() for cell in r.cells]) for r in records)
+        stripped = (Record(r.line, [*map(_unpadded, r.cells)]) for r in records)
         return list(islice((record for record in stripped if any(record.cells)), RECORDS_WEIGHED))
+
+
+def _unpadded(cell: str) -> str:
+    """A space before a cell's quotes hides them from the parser."""
+    return re.sub(r'^"(.*)"$', r"\1", cell.strip())
 
 
 def usual_width(rows: Sequence[Sequence[str]]) -> int:

@@ -52,6 +52,8 @@ def _is_title(row: Row, following: Row, width: int) -> bool:
         return has_names_below and (len(row) > 1 or len(row[0].split()) > 2)
     if len(filled) == 1 and row[0]:
         return has_names_below or len(row) == 1 or " " in row[0]
+    if len(filled) < len(row) and has_names_below and all(following):  # headings over groups
+        return sum(map(_is_name, following)) > sum(map(_is_name, row))
     return len(row) != width and has_names_below and len(following) != len(row) - 1 != 0
 
 

@@ -20,7 +20,7 @@ from shardviz.io.spelling import BadId
 
 _DAMAGE = (
     *(pa.ArrowException, EOFError, ValueError, lzma.LZMAError, zlib.error),
-    *(zipfile.BadZipFile, NotImplementedError),  # the latter for a method of packing that it lacks
+    *(zipfile.BadZipFile, RuntimeError),  # the latter for a password, or an unknown packing
 )
 
 
