@@ -1,0 +1,36 @@
+"""Which mesh axes each factor of an op gets, why, and what has to move.
+
+>>> plan = sv.axes.resolve(
+...     sv.axes.matmul((8, 32), (32, 16)),
+...     mesh={"x": 4, "y": 2},
+...     operands=[("x", "y"), ("y", "x")],
+...     results=[("x", None)],
+... )
+>>> plan.operands
+[[{"x"}, {"y"}], [{"y"}, {}]]
+
+Neither torch nor JAX is imported until one of their objects is asked for.
+"""
+
+from shardviz.axes.analysis import reshard_plan, resolve, tiles
+from shardviz.axes.forms import as_mesh, as_rule, as_sharding
+from shardviz.axes.mesh import Mesh
+from shardviz.axes.plan import Plan
+from shardviz.axes.report import Reshard, Tiles
+from shardviz.axes.rule import Rule
+from shardviz.axes.sharding import Sharding
+
+__all__ = [
+    "Mesh",
+    "Plan",
+    "Reshard",
+    "Rule",
+    "Sharding",
+    "Tiles",
+    "as_mesh",
+    "as_rule",
+    "as_sharding",
+    "reshard_plan",
+    "resolve",
+    "tiles",
+]

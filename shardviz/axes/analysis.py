@@ -1,0 +1,176 @@
+"""The questions that users ask: check the input, then give a report."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardviz.axes import move as moves
+from shardviz.axes.forms import array_layout, as_mesh, as_rule, own_mesh, sharding_for
+from shardviz.axes.mesh import Mesh
+from shardviz.axes.pieces import axes_text
+from shardviz.axes.plan import Plan
+from shardviz.axes.problem import Assignment, Problem
+from shardviz.axes.report import Reshard, Tiles
+from shardviz.axes.rule import Rule, Shape, tensor_names
+from shardviz.axes.shapes import as_dtype, as_shape, check_fits_rule, check_size
+from shardviz.axes.sharding import Sharding
+from shardviz.axes.strategies import STRATEGIES
+from shardviz.display import counted
+from shardviz.errors import InputError, unknown
+from shardviz.report import Source
+
+
+def resolve(
+    rule: Rule | str,
+    *,
+    mesh: Any = None,
+    operands: Sequence[Any] | None = None,
+    results: Sequence[Any] | None = None,
+    shapes: Sequence[Any] | None = None,
+    dtype: Any = "float32",
+    strategy: str = "shardy",
+    op: str | None = None,
+) -> Plan:
+    """Choose the mesh axes of each factor of an op, and work out what has to move.
+
+    >>> plan = sv.axes.resolve(
+    ...     "([i, k], [k, j])->([i, j]) {i=8, j=16, k=32} reduction={k}",
+    ...     mesh={"x": 4, "y": 2},
+    ...     operands=['[{"x"}, {"y"}]', '[{"y"}, {"x"}]'],
+    ...     results=['[{"x"}, {}]'],
+    ... )
+    >>> plan.assignment
+    {'i': ("x",), 'j': (), 'k': ("y",)}
+    >>> plan.moved_bytes
+    7168
+
+    `operands` and `results` hold one sharding each, in any form that `as_sharding` takes; those
+    left out are replicated. `shapes`, and `dtype` if it is a list, name the operands and then the
+    results. `strategy` is "shardy", "erase", "common_prefix" or "best". `op` names the op of a
+    rule given as text, which matters for "reshape", "sort" and "concatenate".
+    """
+    if not isinstance(strategy, str) or strategy not in STRATEGIES:
+        raise unknown("strategy", strategy, STRATEGIES)
+    rule = _named(as_rule(rule), op)
+    operands = _one_each(operands, len(rule.operands), "operands", "operand")
+    results = _one_each(results, len(rule.results), "results", "result")
+    problem = _problem(rule, mesh, [*operands, *results], _shapes(rule, shapes), dtype)
+    choice = STRATEGIES[strategy](problem)
+    _check_pending(problem, choice.assignment)
+    arguments = {"rule": rule, "mesh": mesh, "operands": operands, "results": results}
+    arguments |= {"shapes": shapes, "dtype": dtype, "strategy": strategy, "op": op}
+    return Plan(problem, strategy, choice, Source(resolve, arguments))
+
+
+def reshard_plan(
+    shape: Sequence[int], source: Any, target: Any, *, mesh: Any = None, dtype: Any = "float32"
+) -> Reshard:
+    """The least traffic that takes a tensor from one sharding to another.
+
+    >>> move = sv.axes.reshard_plan((8, 8), ("x", None), (None, "x"), mesh={"x": 4})
+    >>> move.pattern, move.moved_bytes
+    ('all-to-all', 192)
+    """
+    shape = as_shape(shape)
+    on = own_mesh(source, target) if mesh is None else as_mesh(mesh)
+    ends = _read("the source", shape, source, on), _read("the target", shape, target, on)
+    move = moves.checked(moves.Move(shape, *ends, as_dtype(dtype)))
+    arguments = {"shape": shape, "source": source, "target": target, "mesh": mesh, "dtype": dtype}
+    return Reshard(move, Source(reshard_plan, arguments))
+
+
+def tiles(array: Any, sharding: Any = None, *, mesh: Any = None, dtype: Any = None) -> Tiles:
+    """Which elements each rank holds of a DTensor, a `jax.Array`, or a shape with a sharding.
+
+    >>> sv.axes.tiles((10, 4), ("x", None), mesh={"x": 4}).slices(3)
+    (slice(9, 10, None), slice(0, 4, None))
+
+    Only the array's description is read, so ranks need not call this together.
+    """
+    shape = as_shape(array)
+    if sharding is None and (layout := array_layout(array)):
+        sharding, mesh = layout
+    elif sharding is None and mesh is None:
+        raise InputError(
+            f"A {type(array).__name__} does not say how it is sharded. Pass a DTensor or a "
+            'jax.Array, or add a sharding, as in tiles((8, 8), ("x", None), mesh={"x": 4}).'
+        )
+    dtype = as_dtype(getattr(array, "dtype", "float32") if dtype is None else dtype)
+    given = sharding_for(shape, sharding, None if mesh is None else as_mesh(mesh))
+    arguments = {"array": shape, "sharding": sharding, "mesh": mesh, "dtype": dtype}
+    return Tiles(shape, given, dtype, Source(tiles, arguments))
+
+
+def _named(rule: Rule, op: str | None) -> Rule:
+    if op is None:
+        return rule
+    if not isinstance(op, str) or not op:
+        raise InputError(f'op is a name, such as "reshape", not {op!r}.')
+    return replace(rule, _op=op)
+
+
+def _one_each(values: Any, count: int, argument: str, noun: str) -> list[Any]:
+    if values is None:
+        return [None] * count
+    is_list = type(values) in (list, tuple)
+    if not is_list or len(values) != count:
+        got = f"it has {len(values)}" if is_list else f"{values!r} is not a list"
+        raise InputError(
+            f"The rule has {counted(count, noun)}, so {argument}= is a list of {count}, "
+            f"but {got}. Give one entry for each."
+        )
+    return list(values)
+
+
+def _shapes(rule: Rule, shapes: Any) -> tuple[Shape, ...]:
+    if shapes is None:
+        for shape in rule.shapes:
+            check_size(shape)
+        return rule.shapes
+    given = tuple(map(as_shape, _one_each(shapes, len(rule._tensors), "shapes", "tensor")))
+    check_fits_rule(rule, given)
+    return given
+
+
+def _problem(
+    rule: Rule, mesh: Any, values: list[Any], shapes: tuple[Shape, ...], dtype: Any
+) -> Problem:
+    on = own_mesh(*values) if mesh is None else as_mesh(mesh)
+    names = tensor_names(rule)
+    given = tuple(_read(*tensor, on) for tensor in zip(names, shapes, values, strict=True))
+    if isinstance(dtype, list | tuple):
+        dtypes = tuple(map(as_dtype, _one_each(dtype, len(names), "dtype", "tensor")))
+    else:
+        dtypes = (as_dtype(dtype),) * len(names)
+    return Problem(rule, _common_mesh(names, given, on or given[0].mesh), given, shapes, dtypes)
+
+
+def _read(name: str, shape: Shape, value: Any, mesh: Mesh | None) -> Sharding:
+    try:
+        return sharding_for(shape, value, mesh)
+    except InputError as error:
+        raise InputError(f"In {name}: {error}") from None
+
+
+def _common_mesh(names: list[str], given: tuple[Sharding, ...], mesh: Mesh) -> Mesh:
+    """Tensors may order the devices differently; the op takes the most common order."""
+    if all(sharding.mesh == mesh for sharding in given):
+        return mesh
+    for name, sharding in zip(names, given, strict=True):
+        if list(sharding.mesh.shape.items()) != list(mesh.shape.items()):
+            raise InputError(
+                f"The op is on the mesh {mesh.shape}, but {name} is on {sharding.mesh.shape}. "
+                "Put all on one mesh; reshard_plan prices a move from one mesh to another."
+            )
+    return Counter(sharding.mesh for sharding in given).most_common(1)[0][0]
+
+
+def _check_pending(problem: Problem, assignment: Assignment) -> None:
+    blocked = problem.blocked_tensor(assignment)
+    if blocked is not None:
+        raise InputError(
+            f"The op would cut {tensor_names(problem.rule)[blocked]} along "
+            f"{axes_text(problem.pending[blocked])}, on which it is to stay unreduced. "
+            "Remove that from the result's unreduced axes, or from the other shardings."
+        )

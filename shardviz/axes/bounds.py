@@ -1,0 +1,98 @@
+"""A floor under the cost of every assignment that starts in a given way.
+
+Once it is settled how many ways each factor is cut, all tile sizes are known. The first pieces of
+a dim's axes then confine each rank's tile to a range, and the rank can keep no more of its given
+tile than lies in that range. With all pieces known, that is exactly what it keeps.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from shardviz.axes.boxes import boxes_of, total
+from shardviz.axes.mesh import index_on
+from shardviz.axes.pieces import Axes, lies_in, ways
+from shardviz.axes.problem import Problem
+from shardviz.axes.rule import REDUCTION, factors_of_kind
+from shardviz.axes.shapes import ITEM_SIZES
+from shardviz.axes.sharding import tiling_axes
+
+CACHED_NUMBERS = 2**21
+
+
+class Floor:
+    """The floor for one tensor. `cuts` are the ways of each factor, and `begun` its first pieces."""
+
+    def __init__(self, problem: Problem, tensor: int) -> None:
+        rule = problem.rule
+        self._mesh, self._nested = problem.mesh, problem.nested
+        self._dims, self._shape = rule._tensors[tensor], problem.shapes[tensor]
+        self._given = problem.given[tensor]
+        self._boxes = boxes_of(self._shape, self._given)
+        self._itemsize = ITEM_SIZES[problem.dtypes[tensor]]
+        self._replicated = problem.elements[tensor] * self._mesh.size
+        self._is_result = tensor >= len(rule.operands)
+        self._given_elements = total(self._boxes.sizes())
+        # Sums that stay pending cost nothing, so then the floor leaves the reduction out.
+        reduces = self._is_result and not self._given.unreduced
+        self._reductions = factors_of_kind(rule, REDUCTION) if reduces else []
+        self.factors = {*rule._factors_in[tensor], *self._reductions}  # those that it depends on
+        self._reach = lru_cache(CACHED_NUMBERS // self._mesh.size)(self._reach_in_dim)
+        self._fits = lru_cache(None)(lies_in)
+
+    def bytes(self, cuts: Sequence[int], begun: Sequence[Axes]) -> int:
+        kept, parts, sliced = None, 1, bool(self._reductions)
+        for dim, factors in enumerate(self._dims):
+            start, count = _start_of_dim(factors, cuts, begun)
+            reach = self._reach(dim, start, count)
+            kept = reach if kept is None else kept * reach
+            parts *= count
+            if sliced:
+                axes = self._given.dims[dim]
+                sliced = ways(axes) % count == 0 and all(self._fits(a, axes) for a in start)
+        running = self._replicated // parts
+        needed = self._given_elements if self._is_result else running
+        elements = 0 if kept is None else max(0, needed - self._sum(kept))
+        if self._reductions:
+            group = math.prod(cuts[factor] for factor in self._reductions)
+            fuses = sliced and self._scatters(parts * group, begun)
+            elements += (1 if fuses else 2) * (running - running // group)
+        return elements * self._itemsize
+
+    def _sum(self, counts: np.ndarray) -> int:
+        return int(np.add.reduce(counts)) if self._replicated < 2**63 else total(counts)
+
+    def _scatters(self, parts: int, begun: Sequence[Axes]) -> bool:
+        """Whether the reduced axes may yet all cut the result."""
+        axes = tiling_axes(self._given)
+        pieces = (piece for factor in self._reductions for piece in begun[factor])
+        return ways(axes) % parts == 0 and all(self._fits(piece, axes) for piece in pieces)
+
+    def _reach_in_dim(self, dim: int, start: Axes, parts: int) -> np.ndarray:
+        """For each rank, the most of its given range that its tile can cover."""
+        length = self._shape[dim]
+        if self._nested and length % parts:
+            start = ()  # DTensor's uneven tiles lie elsewhere, and are no longer.
+        tile = -(-length // parts)
+        span = tile * (parts // ways(start))
+        first = index_on(self._mesh, start) * span
+        low = np.maximum(first, self._boxes.starts[dim])
+        high = np.minimum(first + span, self._boxes.stops[dim])
+        return np.minimum(np.maximum(high - low, 0), tile)
+
+
+def _start_of_dim(
+    factors: Sequence[int], cuts: Sequence[int], begun: Sequence[Axes]
+) -> tuple[Axes, int]:
+    """The known start of a dim's axes, and how many ways it will be cut."""
+    if len(factors) == 1:
+        return begun[factors[0]], cuts[factors[0]]
+    start: Axes = ()
+    count = 1
+    for factor in factors:
+        if ways(start) == count:
+            start += begun[factor]
+        count *= cuts[factor]
+    return start, count

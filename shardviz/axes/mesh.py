@@ -1,0 +1,155 @@
+"""A mesh: named axes, and the order in which ranks fill them."""
+
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardviz.axes.limits import MAX_MESH_AXES, MAX_RANKS, check_limit
+from shardviz.axes.pieces import Axes, Axis, merged, quoted
+from shardviz.errors import InputError, unknown
+
+
+def whole_number(value: Any, what: str, least: int = 0) -> int:
+    """`value` as an int, if it is one and is at least `least`."""
+    if not isinstance(value, bool) and hasattr(value, "__index__"):
+        try:
+            if operator.index(value) >= least:
+                return operator.index(value)
+        except TypeError:
+            pass
+    raise InputError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+
+
+class Mesh:
+    """Named axes with sizes, major first.
+
+    >>> print(sv.axes.Mesh({"x": 2, "y": 2}, device_ids=[0, 2, 1, 3]))
+    <["x"=2, "y"=2], device_ids=[0, 2, 1, 3]>
+
+    Devices fill the mesh in row-major order, or in the order of `device_ids`, which are distinct.
+    Rank r is the device with the r-th smallest id. `shape` maps names to sizes; `size` counts ranks.
+    """
+
+    def __init__(
+        self, shape: Mapping[str, int], *, device_ids: Iterable[int] | None = None
+    ) -> None:
+        if not isinstance(shape, Mapping):
+            raise InputError(f'A mesh maps names to sizes, as in {{"x": 4}}; got {shape!r}.')
+        check_limit("The number of mesh axes", len(shape), MAX_MESH_AXES)
+        self._axes = {name: _whole_axis(name, size) for name, size in shape.items()}
+        self.size = math.prod(axis.size for axis in self._axes.values())
+        check_limit("The number of ranks in the mesh", self.size, MAX_RANKS)
+        self.device_ids = None if device_ids is None else _device_order(device_ids, self.size)
+        self._key = (tuple(self._axes.values()), self.device_ids)
+        self._hash = hash(self._key)
+
+    @property
+    def shape(self) -> dict[str, int]:
+        return {name: axis.size for name, axis in self._axes.items()}
+
+    def to_jax(self, devices: Any = None) -> Any:
+        """A `jax.sharding.Mesh` over `devices`, by default JAX's own."""
+        from shardviz.axes.jax_forms import to_jax_mesh
+
+        return to_jax_mesh(self, devices)
+
+    def to_device_mesh(self, device_type: str = "cpu") -> Any:
+        """A torch `DeviceMesh`. Call it on every rank of a process group."""
+        from shardviz.axes.dtensor_forms import to_device_mesh
+
+        return to_device_mesh(self, device_type)
+
+    @cached_property
+    def _positions(self) -> np.ndarray:
+        """Each rank's row-major position."""
+        return np.arange(self.size) if self.device_ids is None else np.argsort(self.device_ids)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Mesh) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The hash of a string differs between processes, so it must not travel.
+        return _rebuilt, (self.shape, self.device_ids)
+
+    def __str__(self) -> str:
+        axes = ", ".join(f"{quoted(name)}={size}" for name, size in self.shape.items())
+        order = "" if self.device_ids is None else f", device_ids={list(self.device_ids)}"
+        return f"<[{axes}]{order}>"
+
+    def __repr__(self) -> str:
+        return f"Mesh({self})"
+
+
+def _rebuilt(shape: dict[str, int], device_ids: tuple[int, ...] | None) -> Mesh:
+    return Mesh(shape, device_ids=device_ids)
+
+
+def _whole_axis(name: object, size: object) -> Axis:
+    if not isinstance(name, str) or not name:
+        raise InputError(f"A mesh axis is named by a non-empty string, not by {name!r}.")
+    length = whole_number(size, f"The size of mesh axis {quoted(name)}", least=1)
+    return Axis(name, 1, length, length)
+
+
+def _device_order(device_ids: Iterable[int], size: int) -> tuple[int, ...] | None:
+    if not isinstance(device_ids, Iterable):
+        raise InputError(f"device_ids is a list of {size} ids, not {device_ids!r}.")
+    ids = tuple(whole_number(device, "A device id") for device in device_ids)
+    if len(ids) != size or len(set(ids)) != size:
+        raise InputError(
+            f"The mesh has {size} places, but device_ids lists {len(ids)} ids, "
+            f"{len(set(ids))} of them distinct. List each device once."
+        )
+    return None if ids == tuple(range(size)) else ids
+
+
+def all_axes(mesh: Mesh) -> Axes:
+    return tuple(mesh._axes.values())
+
+
+def axis_of(mesh: Mesh, name: object, part: tuple[int, int] | None = None) -> Axis:
+    """The named axis, or its sub-axis `part` = (pre-size, size)."""
+    if not isinstance(name, str) or name not in mesh._axes:
+        raise unknown("mesh axis", name, mesh._axes)
+    axis = mesh._axes[name]
+    if part is None:
+        return axis
+    pre_size, size = part
+    text = f"Sub-axis {quoted(name)}:({pre_size}){size}"
+    if pre_size < 1 or size < 2:
+        raise InputError(f"{text} needs a pre-size of at least 1 and a size of at least 2.")
+    if axis.size % (pre_size * size):
+        raise InputError(
+            f"{text} does not fit: {pre_size} × {size} = {pre_size * size} must divide the "
+            f"axis's size, {axis.size}."
+        )
+    return Axis(name, pre_size, size, axis.size)
+
+
+def in_mesh_order(mesh: Mesh, axes: Iterable[Axis]) -> Axes:
+    """The one way to write a set of pieces."""
+    names = list(mesh._axes)
+    return merged(sorted(axes, key=lambda axis: (names.index(axis.name), axis.pre_size)))
+
+
+def index_on(mesh: Mesh, axes: Iterable[Axis]) -> np.ndarray:
+    """Each rank's index along a list of pieces, read as the digits of one number."""
+    strides, stride = {}, mesh.size
+    for name, whole in mesh._axes.items():
+        strides[name] = stride
+        stride //= whole.size
+    index = np.zeros(mesh.size, np.int64)
+    for axis in axes:
+        index = index * axis.size + mesh._positions // (strides[axis.name] // axis.end) % axis.size
+    return index
+
+
+def devices_by_rank(mesh: Mesh) -> list[int]:
+    return sorted(mesh.device_ids or range(mesh.size))

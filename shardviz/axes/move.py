@@ -1,0 +1,200 @@
+"""A move: one tensor going from one sharding to another, and what that costs.
+
+Pending sums that the target does not keep are reduced first. Each rank then receives the part of
+its new tile that it does not hold.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from shardviz.axes.boxes import Boxes, boxes_of, part_of, total
+from shardviz.axes.mesh import in_mesh_order, index_on
+from shardviz.axes.pieces import (
+    Axes,
+    after,
+    axes_text,
+    coexist,
+    common_prefix,
+    merged,
+    ways,
+    without,
+)
+from shardviz.axes.rule import Shape
+from shardviz.axes.shapes import ITEM_SIZES
+from shardviz.axes.sharding import Sharding, laid_out, tiling_axes
+from shardviz.errors import InputError
+
+
+@dataclass(frozen=True)
+class Move:
+    """Both shardings fit `shape` and have equally many ranks. Arrays are indexed by rank."""
+
+    shape: Shape
+    source: Sharding
+    target: Sharding
+    dtype: str = "float32"
+
+    @property
+    def itemsize(self) -> int:
+        return ITEM_SIZES[self.dtype]
+
+    @cached_property
+    def reduced_axes(self) -> Axes:
+        return without(self.source.unreduced, self.target.unreduced)
+
+    @cached_property
+    def unreducing_axes(self) -> Axes:
+        """Axes along which whole values become pending sums; other ranks there hold zeros."""
+        return without(self.target.unreduced, self.source.unreduced)
+
+    @cached_property
+    def scattered(self) -> Sharding | None:
+        """Where a reduce-scatter leaves the tensor; None if there is none."""
+        return _scattered(self) if self.reduced_axes else None
+
+    @cached_property
+    def reduced(self) -> Sharding:
+        """The sharding between the reduction and the exchange."""
+        return self.scattered or self.source
+
+    @cached_property
+    def old(self) -> Boxes:
+        return boxes_of(self.shape, self.source)
+
+    @cached_property
+    def middle(self) -> Boxes:
+        return boxes_of(self.shape, self.scattered) if self.scattered else self.old
+
+    @cached_property
+    def new(self) -> Boxes:
+        return boxes_of(self.shape, self.target)
+
+    @cached_property
+    def summed(self) -> np.ndarray:
+        """How many elements each rank adds up for its group."""
+        if self.scattered:
+            return self.middle.sizes()
+        member = index_on(self.source.mesh, self.reduced_axes)
+        start, stop = part_of(0, self.old.sizes(), member, ways(self.reduced_axes))
+        return stop - start
+
+    def received_in_reduction(self) -> np.ndarray:
+        gathered = self.middle.sizes() - self.summed
+        return (ways(self.reduced_axes) - 1) * self.summed + gathered
+
+    def received_in_exchange(self) -> np.ndarray:
+        if self.unreducing_axes:
+            return np.zeros(self.source.mesh.size, np.int64)
+        return self.new.sizes() - self.new.shared_with(self.middle).sizes()
+
+    def received_bytes(self) -> np.ndarray:
+        reduction = self.received_in_reduction() if self.reduced_axes else 0
+        return (reduction + self.received_in_exchange()) * self.itemsize
+
+    @property
+    def moved_bytes(self) -> int:
+        """What all ranks together receive from other ranks."""
+        return _moved_bytes(self.shape, self.source, self.target, self.dtype)
+
+    def peak_bytes(self) -> np.ndarray:
+        """What a rank holds at once: its old tile, and beside it the new one or the shares to add."""
+        old, middle, new = self.old.sizes(), self.middle.sizes(), self.new.sizes()
+        shares = (ways(self.reduced_axes) - 1) * self.summed
+        unchanged = (new == middle) & (self.new.shared_with(self.middle).sizes() == new)
+        return np.maximum(old + shares, middle + np.where(unchanged, 0, new)) * self.itemsize
+
+    @cached_property
+    def pattern(self) -> str:
+        """The collectives that this move amounts to, such as "all-reduce + slice"."""
+        exchange = _exchange_pattern(self)
+        if ways(self.reduced_axes) == 1:
+            return exchange
+        reduction = "reduce-scatter" if self.scattered else "all-reduce"
+        return reduction if exchange == "none" else f"{reduction} + {exchange}"
+
+
+@lru_cache(maxsize=16384)
+def _moved_bytes(shape: Shape, source: Sharding, target: Sharding, dtype: str) -> int:
+    return 0 if source == target else total(Move(shape, source, target, dtype).received_bytes())
+
+
+def checked(move: Move) -> Move:
+    """The move, if it can be made."""
+    source, target = move.source, move.target
+    if source.mesh.size != target.mesh.size:
+        raise InputError(
+            f"The source's mesh has {source.mesh.size} ranks and the target's {target.mesh.size}. "
+            "Put both on the same ranks."
+        )
+    if target.unreduced and source.mesh != target.mesh:
+        raise InputError("A target with unreduced axes must be on the source's mesh. Reduce first.")
+    for axis in (*source.unreduced, *tiling_axes(source)):
+        for other in target.unreduced:
+            if not coexist(axis, other):
+                raise InputError(f"{axis} cannot coexist with unreduced {other}. Reduce first.")
+    if move.unreducing_axes and (move.reduced_axes or not _only_unreduces(move)):
+        raise InputError(
+            f"Making {axes_text(move.unreducing_axes)} unreduced moves nothing only when the "
+            f"rest stays put, but {source} also changes to {target}. Plan it as two reshards."
+        )
+    return move
+
+
+def _only_unreduces(move: Move) -> bool:
+    left = tuple(without(axes, move.unreducing_axes) for axes in move.source.dims)
+    return left == move.target.dims and _within(move.old, move.new)
+
+
+def _within(inner: Boxes, outer: Boxes) -> bool:
+    return bool((inner.shared_with(outer).sizes() == inner.sizes()).all())
+
+
+def _scattered(move: Move) -> Sharding | None:
+    """Shardy fuses when the target only slices, and slices first by exactly the reduced axes."""
+    source, target = move.source, move.target
+    if source.mesh != target.mesh:
+        return None
+    reduced = in_mesh_order(source.mesh, move.reduced_axes)
+    dims, fused = [], 0
+    for old, new in zip(source.dims, target.dims, strict=True):
+        added = after(new, old)
+        if added is None:
+            return None
+        count = next((n for n, axis in enumerate(added) if axis not in reduced), len(added))
+        dims.append(merged(old + added[:count]))
+        fused += count
+    if fused < len(reduced):
+        return None
+    scattered = laid_out(source.mesh, tuple(dims), target.unreduced, target._nested)
+    # An uneven tile can reach out of the tile that it is sliced from.
+    return scattered if _within(boxes_of(move.shape, scattered), move.old) else None
+
+
+def _exchange_pattern(move: Move) -> str:
+    if move.unreducing_axes:
+        return "none"
+    shrinks, grows = _within(move.new, move.middle), _within(move.middle, move.new)
+    if shrinks or grows:
+        return "none" if shrinks and grows else "slice" if shrinks else "all-gather"
+    pairs = list(zip(move.reduced.dims, move.target.dims, strict=True))
+    if all(ways(old) == ways(new) for old, new in pairs):
+        return "permute"
+    if move.source.mesh != move.target.mesh:
+        return "mix"
+    lost = [after(old, common_prefix(old, new)) or () for old, new in pairs]
+    gained = [after(new, common_prefix(old, new)) or () for old, new in pairs]
+    if not any(gained):
+        return "all-gather"
+    one_way = not any(a and b for a, b in zip(lost, gained, strict=True))
+    given, taken = (in_mesh_order(move.source.mesh, sum(side, ())) for side in (lost, gained))
+    return "all-to-all" if one_way and given == taken else "mix"
+
+
+def padding_share(shape: Shape, sharding: Sharding) -> float:
+    """The share of the memory that is padding, when every tile is as large as the largest."""
+    parts = map(ways, sharding.dims)
+    padded = math.prod(-(-length // n) * n for length, n in zip(shape, parts, strict=True))
+    return 1 - math.prod(shape) / padded if padded else 0.0

@@ -1,0 +1,153 @@
+"""The report on one op: the axes that its factors got, why, and what moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from shardviz.axes import facts, findings
+from shardviz.axes.advice import Suggestion, suggestions
+from shardviz.axes.move import Move
+from shardviz.axes.pieces import Axes, axes_text, ways
+from shardviz.axes.problem import Problem, work_ways
+from shardviz.axes.report import Moving, frame, storable
+from shardviz.axes.rule import tensor_names
+from shardviz.axes.sharding import Sharding
+from shardviz.axes.steps import Choice, Step
+from shardviz.axes.strategies import STRATEGIES
+from shardviz.display import byte_size, counted, shorten
+from shardviz.report import Finding, Source
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from shardviz.axes.run import Run
+    from shardviz.runtime import Ranks
+
+
+class Plan(Moving):
+    """How an op runs on a mesh. Make one with `resolve`.
+
+    >>> plan = sv.axes.resolve(
+    ...     sv.axes.sort((8, 64), dim=1), mesh={"x": 4}, operands=[(None, "x")]
+    ... )
+    >>> plan.operands
+    [[{"x"}, {}]]
+    >>> plan.steps[-1]
+    i is handed {"x"}: it is in every tensor and has room for these axes of j.
+
+    `operands` and `results` are the shardings that the op runs with. Operands are resharded
+    before it, and results after it.
+    """
+
+    kind = "axes"
+    view = "shardviz.axes.view:PlanView"
+    _frame_names = ("reshards", "factors", "strategies", "loads")
+
+    def __init__(
+        self, problem: Problem, strategy: str, choice: Choice, source: Source | None = None
+    ) -> None:
+        super().__init__(problem.mesh, source)
+        self.rule, self.strategy = problem.rule, strategy
+        self._problem, self._choice = problem, choice
+
+    @property
+    def operands(self) -> list[Sharding]:
+        return self._running[: len(self.rule.operands)]
+
+    @property
+    def results(self) -> list[Sharding]:
+        return self._running[len(self.rule.operands) :]
+
+    @property
+    def assignment(self) -> dict[str, Axes]:
+        """The axes of each factor, major first."""
+        return dict(zip(self.rule.names, self._choice.assignment, strict=True))
+
+    @property
+    def steps(self) -> list[Step]:
+        """Each decision, with its candidates, the criterion that decided, and what was trimmed."""
+        return list(self._choice.steps)
+
+    @cached_property
+    def factors(self) -> pd.DataFrame:
+        """[factor, size, kind, axes, ways]."""
+        rule, assignment = self.rule, self._choice.assignment
+        columns = {"factor": rule.names, "size": rule.sizes, "kind": rule.kinds}
+        chosen = {"axes": [*map(axes_text, assignment)], "ways": [*map(ways, assignment)]}
+        return frame({**columns, **chosen})
+
+    @cached_property
+    def strategies(self) -> pd.DataFrame:
+        """[strategy, assignment, ways, moved_bytes, complete]: this op under each strategy."""
+        return frame(
+            {
+                "strategy": name,
+                "assignment": findings.assignment_text(self.rule, choice.assignment),
+                "ways": work_ways(choice.assignment),
+                "moved_bytes": storable(self._problem.moved_bytes(choice.assignment)),
+                "complete": choice.complete,
+            }
+            for name, choice in self._choices.items()
+        )
+
+    def suggest(self) -> list[Suggestion]:
+        """Changes to the annotations that move less and split the work no less, smallest first."""
+        return list(self._suggestions)
+
+    def run(self, *, ranks: Ranks = None) -> Run:
+        """Run the reshards and the op on as many ranks as the mesh has, and check the outcome."""
+        from shardviz.axes.run import run_plan
+
+        return run_plan(self._problem, self._choice.assignment, ranks=ranks)
+
+    @cached_property
+    def _running(self) -> list[Sharding]:
+        return self._problem.shardings(self._choice.assignment)
+
+    @cached_property
+    def _moves(self) -> Mapping[str, Move]:  # type: ignore[override]
+        moves = self._problem.moves(self._choice.assignment)
+        return dict(zip(tensor_names(self.rule), moves, strict=True))
+
+    @cached_property
+    def _choices(self) -> dict[str, Choice]:
+        """What each strategy chooses, for those that can leave the unreduced axes alone."""
+        choices = {
+            name: self._choice if name == self.strategy else strategy(self._problem)
+            for name, strategy in STRATEGIES.items()
+        }
+        blocked = self._problem.blocked_tensor
+        return {name: one for name, one in choices.items() if blocked(one.assignment) is None}
+
+    @cached_property
+    def _suggestions(self) -> list[Suggestion]:
+        return suggestions(self._problem, self.strategy, self._choices)
+
+    @cached_property
+    def _facts(self) -> facts.Facts:  # type: ignore[override]
+        problem, choice = facts.problem_facts(self._problem), facts.choice_facts(self._choice)
+        return {**problem, "strategy": self.strategy, **choice}
+
+    @classmethod
+    def _from_facts(cls, saved: facts.Facts) -> Self:
+        return cls(facts.problem_from(saved), saved["strategy"], facts.choice_from(saved))
+
+    def _headline(self) -> str:
+        op, parts = shorten(self.rule._op), work_ways(self._choice.assignment)
+        runs = f"This {op} runs {f'{parts:,} ways' if parts > 1 else 'unsplit'}"
+        moving = {name: move for name, move in self._moves.items() if move.moved_bytes}
+        if not moving:
+            inside = self._problem.exchanging_factors(self._choice.assignment)
+            return f"{runs} and {'needs no reshard' if inside else 'moves nothing'}"
+        name, move = max(moving.items(), key=lambda pair: pair[1].moved_bytes)
+        cause = f"{findings.named_pattern(move.pattern)} of {name}"
+        if len(moving) > 1:
+            rest = counted(len(moving) - 1, "other tensor")
+            cause = f"{byte_size(move.moved_bytes)} in {cause}, the rest for {rest}"
+            return f"{runs} and moves {byte_size(self.moved_bytes)}: {cause}"
+        return f"{runs} and moves {byte_size(self.moved_bytes)}, in {cause}"
+
+    def _findings(self) -> Iterable[Finding]:
+        return findings.of_plan(self._problem, self.strategy, self._choices, self._suggestions)

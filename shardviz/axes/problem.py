@@ -1,0 +1,139 @@
+"""An op with its annotations, and what follows once its factors have axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shardviz.axes.mesh import Mesh, in_mesh_order
+from shardviz.axes.move import Move
+from shardviz.axes.pieces import Axes, any_clash, coexist, is_prefix, lies_in, ways, without
+from shardviz.axes.projection import Projection, dims_from, project, reached
+from shardviz.axes.rule import (
+    NEED_REPLICATION,
+    PERMUTATION,
+    REDUCTION,
+    Rule,
+    Shape,
+    factors_of_kind,
+)
+from shardviz.axes.sharding import Sharding, laid_out, tiling_axes
+
+Assignment = tuple[Axes, ...]  # The axes of each factor.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`given`, `shapes` and `dtypes` list the operands, then the results."""
+
+    rule: Rule
+    mesh: Mesh
+    given: tuple[Sharding, ...]
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[str, ...]
+
+    @cached_property
+    def projections(self) -> list[Projection]:
+        pairs = zip(self.rule._tensors, self.given, strict=True)
+        return [project(dims, given.dims, self.rule.sizes) for dims, given in pairs]
+
+    @cached_property
+    def elements(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    @cached_property
+    def nested(self) -> bool:
+        """Whether the op cuts uneven dims as DTensor does."""
+        return any(given._notation == "dtensor" for given in self.given)
+
+    @cached_property
+    def pending(self) -> list[Axes]:
+        """The axes on which each tensor stays unreduced through the op: the results decide."""
+        count = len(self.rule.operands)
+        kept = self.given[count].unreduced if self.rule.results else ()
+        return [
+            without(given.unreduced, without(given.unreduced, kept))
+            if index < count and given.unreduced
+            else given.unreduced
+            for index, given in enumerate(self.given)
+        ]
+
+    def weight(self, factor: int, axes: Axes) -> int:
+        """The elements of the tensors in which the factor's axes begin with these."""
+        pairs = zip(self.projections, self.elements, strict=True)
+        return sum([n for p, n in pairs if factor in p.axes and is_prefix(axes, p.axes[factor])])
+
+    def annotated(self, tensor: int, sharding: Sharding) -> "Problem":
+        """The same op with one annotation changed."""
+        return replace(self, given=(*self.given[:tensor], sharding, *self.given[tensor + 1 :]))
+
+    def shardings(self, assignment: Assignment) -> list[Sharding]:
+        """The shardings that the op runs with."""
+        return [
+            laid_out(self.mesh, dims_from(dims, assignment, self.rule.sizes), pending, self.nested)
+            for dims, pending in zip(self.rule._tensors, self.pending, strict=True)
+        ]
+
+    def reduction_axes(self, assignment: Assignment) -> Axes:
+        factors = factors_of_kind(self.rule, REDUCTION)
+        return tuple(axis for factor in factors for axis in assignment[factor])
+
+    def blocked_tensor(self, assignment: Assignment) -> int | None:
+        """A tensor that would have to be cut along an axis on which it stays unreduced."""
+        if not any(self.pending):
+            return None
+        reduction = self.reduction_axes(assignment)
+        for index, sharding in enumerate(self.shardings(assignment)):
+            fits = all(coexist(a, b) for a in sharding.unreduced for b in reduction)
+            if not fits or any_clash(tiling_axes(sharding), sharding.unreduced):
+                return index
+        return None
+
+    def moves(self, assignment: Assignment) -> list[Move]:
+        """For each operand its move before the op, and for each result its move after it."""
+        reduction = self.reduction_axes(assignment)
+        moves = []
+        for index, running in enumerate(self.shardings(assignment)):
+            ends = self.given[index], running
+            if index >= len(self.rule.operands):
+                partial = running.unreduced + without(reduction, running.unreduced)
+                ends = replace(running, unreduced=in_mesh_order(self.mesh, partial)), ends[0]
+            moves.append(Move(self.shapes[index], *ends, self.dtypes[index]))
+        return moves
+
+    def moved_bytes(self, assignment: Assignment) -> int:
+        return sum(move.moved_bytes for move in self.moves(assignment))
+
+    def exchanging_factors(self, assignment: Assignment) -> list[int]:
+        """Sharded factors that make ranks exchange data inside the op, which no move counts."""
+        return [
+            factor
+            for factor, axes in enumerate(assignment)
+            if ways(axes) > 1 and not self._is_local(factor, assignment)
+        ]
+
+    def exchanges_no_more(self, assignment: Assignment, than: Assignment) -> bool:
+        """Whether each exchanging factor has only axes that it has in `than`, and exchanged there."""
+        factors = self.exchanging_factors(assignment)
+        return not factors or (
+            set(factors) <= set(self.exchanging_factors(than))
+            and all(lies_in(axis, than[f]) for f in factors for axis in assignment[f])
+        )
+
+    def _is_local(self, factor: int, assignment: Assignment) -> bool:
+        rule = self.rule
+        if rule.kinds[factor] in (PERMUTATION, NEED_REPLICATION):
+            return False
+        cuts = []
+        for dims in rule._tensors:
+            dim = next((dim for dim in dims if factor in dim), ())
+            cuts.append(factor in reached(dim, assignment, rule.sizes))
+            if cuts[-1] and len(dim) > 1 and rule.sizes[factor] % ways(assignment[factor]):
+                return False  # The dim's tiles are not whole tiles of its factors.
+        count = len(rule.operands)
+        return rule.kinds[factor] == REDUCTION or not any(cuts[:count]) or all(cuts[count:])
+
+
+def work_ways(assignment: Sequence[Axes]) -> int:
+    """Into how many parts the op's work is split."""
+    return math.prod(map(ways, assignment))

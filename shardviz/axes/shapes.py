@@ -1,0 +1,79 @@
+"""Shapes and dtypes, from whichever library they come."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shardviz.axes.limits import MAX_ELEMENTS, MAX_NDIM, check_limit
+from shardviz.axes.mesh import whole_number
+from shardviz.axes.rule import Rule, Shape, dims_text, product_shapes, tensor_names
+from shardviz.axes.sharding import Sharding
+from shardviz.errors import InputError, unknown
+
+_BY_SIZE = {
+    1: "bool int8 uint8 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu",
+    2: "int16 uint16 float16 bfloat16",
+    4: "int32 uint32 float32",
+    8: "int64 uint64 float64 complex64",
+    16: "complex128",
+}
+ITEM_SIZES = {name: size for size, names in _BY_SIZE.items() for name in names.split()}
+_SHORT = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint"}
+
+
+def as_dtype(value: Any) -> str:
+    """The name of a dtype given by name (MLIR's too) or as numpy's, torch's or JAX's."""
+    if isinstance(value, str) and value in ITEM_SIZES:
+        return value
+    name = getattr(value, "__name__", None) or str(value).removeprefix("torch.")
+    name = re.sub(r"^(f|bf|i|ui)(?=\d+$)", lambda short: _SHORT[short[0]], name)
+    name = "bool" if name == "int1" else name
+    if name not in ITEM_SIZES:
+        raise unknown("dtype", name, ITEM_SIZES)
+    return name
+
+
+def as_shape(value: Any) -> Shape:
+    """A shape, from a sequence of lengths or from anything that has `.shape`."""
+    lengths = getattr(value, "shape", value)
+    if isinstance(lengths, str | bytes) or not isinstance(lengths, Iterable):
+        raise InputError(f"A shape is a sequence of lengths, such as (8, 16), not {value!r}.")
+    shape = tuple(whole_number(length, "The length of a dim") for length in lengths)
+    check_size(shape)
+    return shape
+
+
+def check_size(shape: Shape) -> None:
+    check_limit("The number of dims", len(shape), MAX_NDIM)
+    check_limit("The number of elements", math.prod(filter(None, shape)), MAX_ELEMENTS)
+
+
+def check_ndim(shape: Shape, sharding: Sharding) -> None:
+    if len(shape) != sharding.ndim:
+        raise InputError(
+            f"The sharding {sharding} has {sharding.ndim} dims, but the shape {shape} has "
+            f"{len(shape)}. Give each dim one entry."
+        )
+
+
+def shape_text(shape: Shape) -> str:
+    return "×".join(map(str, shape)) or "scalar"
+
+
+def check_fits_rule(rule: Rule, shapes: Sequence[Shape]) -> None:
+    """A dim may differ from its factor only where the op changes its length, as a slice does."""
+    tensors = zip(tensor_names(rule), rule._tensors, product_shapes(rule), shapes, strict=True)
+    for name, dims, products, shape in tensors:
+        if len(shape) != len(dims):
+            raise InputError(
+                f"The rule gives {name} the dims {dims_text(rule, dims)}, but its shape is "
+                f"{shape}. Give each dim one length."
+            )
+        for dim, (factors, product, length) in enumerate(zip(dims, products, shape, strict=True)):
+            if len(factors) > 1 and length != product:
+                sizes = " × ".join(str(rule.sizes[factor]) for factor in factors)
+                raise InputError(
+                    f"Dim {dim} of {name} has length {length}, but its factors make {sizes} = "
+                    f"{product}. Change the shape or the factors' sizes."
+                )
