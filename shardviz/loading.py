@@ -8,6 +8,7 @@ from shardviz.report import SEVERITIES, Finding, Origin, PathLike, Report
 
 # A file names only a kind, never a class: nothing outside this table is ever imported for it.
 KINDS = {
+    "buckets": "shardviz.buckets.report:BucketReport",
     "audit": "shardviz.splits.audits.report:AuditReport",
     "splits": "shardviz.splits.report:SplitReport",
     "cluster": "shardviz.runtime.status:Status",

@@ -1,11 +1,14 @@
 """Ids in memory, as tensors."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
+from shardviz import io
 from shardviz.errors import InputError
 
 
@@ -14,11 +17,7 @@ def id_tensor(ids: Any, name: str, *, keep_int32: bool = False) -> tuple[torch.T
     if isinstance(ids, torch.Tensor) and ids.dtype in (torch.int32, torch.int64):
         values, unsigned = ids.reshape(-1), False
     else:
-        from shardviz.io import as_ids
-
-        column = as_ids(ids, name)
-        if column.missing:
-            raise InputError(f"{name} has {column.missing:,} missing values. Drop or fill them.")
+        column = _complete(ids, name)
         values, unsigned = integers(column.values, name), column.unsigned
         if isinstance(ids, torch.Tensor):
             values = values.to(ids.device)
@@ -46,9 +45,27 @@ def shown_ids(ids: np.ndarray, unsigned: bool) -> np.ndarray:
     return ids.view(np.uint64) if unsigned else ids
 
 
-def empty(count: int, like: torch.Tensor, *, zeroed: bool = False) -> torch.Tensor:
-    """A new flat tensor. On a CPU it is numpy's memory, whose huge pages fill several times faster."""
-    if like.device.type != "cpu" or count < 2**16:
-        return like.new_zeros(count) if zeroed else like.new_empty(count)
-    allocate = np.zeros if zeroed else np.empty
-    return torch.from_numpy(allocate(count * like.element_size(), np.uint8)).view(like.dtype)
+def widened(ids: torch.Tensor) -> torch.Tensor:
+    """A batch's ids as int64. An int32 is read as 32 unsigned bits, as FBGEMM reads it."""
+    return ids.long() & 0xFFFFFFFF if ids.dtype == torch.int32 else ids
+
+
+def mapped(ids: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Map flat int64 ids, and give them back in their own shape and container."""
+    if isinstance(ids, torch.Tensor):
+        return function(id_tensor(ids, "ids")[0]).view(ids.shape)
+    column = _complete(ids, "ids")
+    values = function(integers(column.values, "ids").long()).numpy()
+    if getattr(ids, "ndim", 1) == 2:
+        return values.reshape(ids.shape)
+    if column.lengths is not None:
+        lists = np.split(values, column.lengths.cumsum()[:-1])
+        values = np.fromiter(lists, object, len(column.lengths))
+    return pd.Series(values, ids.index, name=ids.name) if isinstance(ids, pd.Series) else values
+
+
+def _complete(ids: Any, name: str) -> Any:
+    column = io.as_ids(ids, name)
+    if column.missing:
+        raise InputError(f"{name} has {column.missing:,} missing values. Drop or fill them.")
+    return column

@@ -104,17 +104,18 @@ def count_cells(
 
 
 @kernel
-def add_lengths(lengths: np.ndarray, cuts: np.ndarray, totals: np.ndarray) -> int:
-    """The ids in each piece of a batch, into `totals`. Returns the least length, or 0."""
-    least = 0
+def add_lengths(lengths: np.ndarray, cuts: np.ndarray, totals: np.ndarray) -> tuple[int, int]:
+    """The ids in each piece of a batch, into `totals`. Returns bounds on the lengths."""
+    least = most = 0
     for piece in range(len(totals)):
         total = 0
         own = lengths[cuts[piece] : cuts[piece + 1]]
         for i in range(len(own)):
             total += own[i]
             least = min(least, own[i])
+            most = max(most, own[i])
         totals[piece] = total
-    return least
+    return least, most
 
 
 @kernel
@@ -184,3 +185,6 @@ def scatter(
 
 def warm_up() -> None:
     """Compile or load the kernels that an analysis runs."""
+    from shardviz.buckets.on_rank import counting
+
+    counting.warm_up()

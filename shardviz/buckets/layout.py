@@ -108,9 +108,7 @@ class Layout:
         words = kernels.words(values)
 
         def count(span: tuple[int, int]) -> np.ndarray:
-            return kernels.count_cells(
-                words[slice(*span)], route.numbers, route.starts, route.owners
-            )
+            return kernels.count_cells(words[slice(*span)], *route.arrays)
 
         return route.by_rank(np.sum(in_threads(count, spans(len(words))), axis=0))
 
@@ -125,7 +123,7 @@ class Layout:
         An unbounded managed table has no rows, so its buckets are listed in their place.
         """
         other = Layout(self.tables, world_size)
-        moves = [_moves(route, other._route(name)) for name, route in self._routes.items()]
+        moves = [moved_rows(route, other._route(name)) for name, route in self._routes.items()]
         return pd.concat(moves, ignore_index=True)
 
     def _route(self, name: str) -> Route:
@@ -148,7 +146,7 @@ class Layout:
         )
 
 
-def _moves(before: Route, after: Route) -> pd.DataFrame:
+def moved_rows(before: Route, after: Route) -> pd.DataFrame:
     old, new = (
         route.edges if route.table.rows else np.append(0, route.rank_buckets.cumsum())
         for route in (before, after)

@@ -41,6 +41,10 @@ class Route:
             )
 
     @property
+    def is_managed(self) -> bool:
+        return self.table.kind == "managed"
+
+    @property
     def buckets(self) -> int:
         return self.table.buckets or self.world_size
 
@@ -56,7 +60,7 @@ class Route:
     @property
     def wraps(self) -> bool:
         """Whether the fallback is the owner of bucket `id % buckets`, not rank `id % W`."""
-        return self.table.kind == "managed" and not (self.by_boundaries and self.table.rows)
+        return self.is_managed and not (self.by_boundaries and self.table.rows)
 
     @cached_property
     def rank_buckets(self) -> np.ndarray:
@@ -87,8 +91,13 @@ class Route:
     def numbers(self) -> np.ndarray:
         table, size = self.table, max(self.bucket_rows, 1)
         sizes = [table.rows, self.limit, size, (2**64 - 1) // size, self.buckets, self.world_size]
-        flags = [self.wraps, table.kind == "managed", table.boundaries is not None]
+        flags = [self.wraps, self.is_managed, table.boundaries is not None]
         return np.array(sizes + flags, dtype=np.uint64)
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The route as a kernel takes it."""
+        return self.numbers, self.starts, self.owners
 
     def by_rank(self, cells: np.ndarray) -> np.ndarray:
         """Add up a count for each cell into one for each rank."""
@@ -117,7 +126,7 @@ class Route:
 
     def local_ids(self, ids: torch.Tensor, ranks: torch.Tensor) -> torch.Tensor:
         """What each int64 id becomes on its rank."""
-        if self.table.kind == "managed":
+        if self.is_managed:
             return ids
         offset = ids - _beside(self.starts, ids)[ranks]
         return torch.where(self._below_limit(ids), offset, unsigned_divmod(ids, self.world_size)[0])

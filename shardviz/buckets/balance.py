@@ -1,0 +1,21 @@
+"""How evenly ranks share a load."""
+
+import numpy as np
+
+BALANCED = 1.05  # a table at or under this imbalance is left as it is
+ALL, HELD_OUT, LATEST = range(3)  # the sets of rows on which a remedy's loads are counted
+
+
+def imbalance(loads: np.ndarray) -> np.ndarray:
+    """Max over mean, along the last dim; 1 where there are no ids."""
+    total = loads.sum(-1)
+    return np.where(total > 0, loads.max(-1) / np.where(total > 0, total, 1) * loads.shape[-1], 1.0)
+
+
+def times(ratio: float) -> str:
+    """A ratio with as many digits as matter.
+
+    >>> times(1.034), times(6.18), times(512.0)
+    ('1.03×', '6.2×', '512×')
+    """
+    return f"{ratio:,.{2 if ratio < 2 else 1 if ratio < 100 else 0}f}×"

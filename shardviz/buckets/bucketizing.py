@@ -1,0 +1,133 @@
+"""Sorting a batch by the rank that owns each id."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardviz.buckets import jagged, kernels
+from shardviz.buckets.jagged import Jagged
+from shardviz.buckets.layout import Layout
+from shardviz.compute import in_threads, spans
+from shardviz.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Bucketized:
+    """A batch in the order (rank, feature, sample). What was not asked for is None."""
+
+    lengths: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor | None
+    positions: torch.Tensor | None  # each id's place in its original sample
+    permute: torch.Tensor | None  # `ids[permute]` is the original order
+
+
+def bucketize(
+    lengths: Any,
+    ids: Any = None,
+    layout: Layout | None = None,
+    *,
+    weights: Any = None,
+    batch_sizes: Sequence[int] | None = None,
+    positions: bool = False,
+    permute: bool = False,
+) -> Bucketized:
+    """Sort a batch by owning rank and make its ids local, exactly as FBGEMM does.
+
+    >>> layout = sv.buckets.Layout([sv.buckets.Table("item", rows=10)], world_size=2)
+    >>> batch = sv.buckets.bucketize([2, 1], [7, 1, 5], layout)
+    >>> batch.lengths.tolist(), batch.ids.tolist()
+    ([1, 0, 1, 1], [1, 2, 0])
+
+    `lengths` runs over `layout.features`, then samples; `batch_sizes` gives each feature's number
+    of samples where they differ. A `KeyedJaggedTensor` takes the place of lengths, ids, weights and
+    batch sizes: `bucketize(batch, layout)`. The result is on the ids' device.
+    """
+    batch, layout = checked_batch(lengths, ids, layout, weights, batch_sizes)
+    return sort_batch(batch, layout, positions, permute)
+
+
+def checked_batch(
+    lengths: Any, ids: Any, layout: Any, weights: Any, batch_sizes: Sequence[int] | None
+) -> tuple[Jagged, Layout]:
+    """The batch and layout of a call, in either of its two forms."""
+    keyed = jagged.is_keyed(lengths)
+    if keyed and layout is None:
+        ids, layout = None, ids
+    if not isinstance(layout, Layout):
+        raise InputError(f"layout={layout!r:.80} is not a layout. Pass Layout(tables, world_size).")
+    if not keyed:
+        return jagged.from_parts(lengths, ids, layout.features, weights, batch_sizes), layout
+    if not (ids is None and weights is None and batch_sizes is None):
+        raise InputError(
+            "A KeyedJaggedTensor holds its own ids, weights and batch sizes. Leave those out."
+        )
+    return jagged.from_keyed(lengths, layout.features), layout
+
+
+def sort_batch(batch: Jagged, layout: Layout, positions: bool, permute: bool) -> Bucketized:
+    traced = positions or permute or batch.weights is not None
+    lengths, ids, places = _sorter(batch.ids.device)(batch, layout, traced)
+
+    def moved(values: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(values).index_copy_(0, places, values)
+
+    return Bucketized(
+        lengths,
+        ids,
+        None if batch.weights is None else moved(batch.weights),
+        moved(_positions(batch)) if positions else None,
+        places.to(ids.dtype) if permute else None,
+    )
+
+
+def _sorter(device: torch.device) -> Any:
+    if device.type == "cpu":
+        return _sort_on_cpu
+    if device.type != "cuda":
+        raise InputError(f"There is no kernel for ids on {device}. Move them to the CPU or CUDA.")
+    from shardviz.buckets.gpu_kernels import sort_on_gpu
+
+    return sort_on_gpu
+
+
+def _positions(batch: Jagged) -> torch.Tensor:
+    count = len(batch.ids)
+    firsts = batch.lengths.cumsum(0) - batch.lengths
+    places = torch.arange(count, device=firsts.device)
+    return (places - firsts.repeat_interleave(batch.lengths, output_size=count)).to(batch.ids.dtype)
+
+
+def _sort_on_cpu(batch: Jagged, layout: Layout, traced: bool) -> tuple[torch.Tensor, ...]:
+    """A counting sort: count each piece's ids by rank, then write each piece into its gaps."""
+    lengths, ids = kernels.readonly(batch.lengths.numpy()), kernels.words(batch.ids)
+    routes, world = tuple(layout._packed), layout.world_size
+    sample_cuts, id_cuts, features = batch.sample_cuts, batch.id_cuts, batch.piece_features
+    work = id_cuts + sample_cuts
+    shares = [slice(*np.searchsorted(work, span)) for span in spans(int(work[-1]))]
+
+    # numpy's large arrays get huge pages, which fill several times faster than torch's.
+    ranks = np.empty(len(ids), np.uint16)
+    counts = np.zeros((len(features), world), np.int64)
+    in_threads(
+        lambda own: kernels.find_ranks(
+            ids, id_cuts[own.start :], features[own], routes, ranks, counts[own]
+        ),
+        shares,
+    )
+    cursors = (counts.T.cumsum().reshape(world, -1).T - counts).copy()
+    new_lengths = np.zeros(world * len(lengths), lengths.dtype)
+    new_ids = np.empty(len(ids), ids.dtype)
+    places = np.empty(len(ids) if traced else 0, np.int64)
+
+    def scatter(own: slice) -> None:
+        pieces = (sample_cuts[own.start :], id_cuts[own.start :], features[own])
+        outputs = (new_lengths, new_ids, places)
+        kernels.scatter((lengths, ids, ranks), pieces, routes, cursors[own], outputs)
+
+    in_threads(scatter, shares)
+    signed = new_ids.view(f"i{ids.itemsize}")
+    return torch.from_numpy(new_lengths), torch.from_numpy(signed), torch.from_numpy(places)

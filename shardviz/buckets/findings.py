@@ -1,0 +1,242 @@
+"""Why a rank is overloaded, with the evidence and the cure."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardviz.buckets.balance import imbalance, times
+from shardviz.buckets.remaps import even_buckets
+from shardviz.buckets.routes import Route
+from shardviz.display import counted, listed, shorten
+from shardviz.errors import name_ranks
+from shardviz.report import Finding
+
+if TYPE_CHECKING:
+    from shardviz.buckets.report import BucketReport
+
+SKEWED = 1.1  # a load under this many times its share is not worth a finding
+MOST_TABLES_A_CODE = 3
+
+
+@dataclass(frozen=True)
+class _Case:
+    """What is known of one table."""
+
+    name: str
+    route: Route
+    ids: np.ndarray  # by rank
+    outside: np.ndarray  # by rank
+    hot: list[tuple[int, int, int]]  # id, rank, count
+    note: dict[str, Any]
+
+    @property
+    def total(self) -> int:
+        return int(self.ids.sum())
+
+    def is_skewed(self, load: float, expected: float) -> bool:
+        """Whether a load is higher than a small sample would make it by chance."""
+        return load > SKEWED * expected and load - expected > self._chance(expected)
+
+    def is_luck(self, load: float, expected: float) -> bool:
+        """Whether ids this popular could pile up so, if each went to a rank at random."""
+        counts = np.array([count for *_, count in self.hot], dtype=float)
+        squares = counts @ counts + counts[-1] * (self.total - counts.sum())  # an upper bound
+        return load - expected < self._chance(squares * expected / self.total)
+
+    def _chance(self, variance: float) -> float:
+        """How far above its mean the greatest of the ranks' loads may well lie."""
+        spread = math.log(20 * self.route.world_size)
+        return math.sqrt(2 * variance * spread) + spread / 3
+
+
+def bucket_findings(report: "BucketReport") -> Iterator[Finding]:
+    by_code: dict[str, list[tuple[str, Finding]]] = defaultdict(list)
+    for case in _cases(report):
+        for check in (_crowding, _hot_id, _fallback, _shards, _counts):
+            for finding in check(case):
+                by_code[finding.code].append((case.name, finding))
+    for found in by_code.values():
+        *first, last = (finding for _, finding in found[:MOST_TABLES_A_CODE])
+        rest = [name for name, _ in found[MOST_TABLES_A_CODE:]]
+        yield from first
+        yield replace(last, message=f"{last.message} Also in {listed(rest)}.") if rest else last
+    yield from _steps(report)
+    yield from _assumptions(report)
+
+
+def _cases(report: "BucketReport") -> Iterator[_Case]:
+    ids, outside = report._by_rank("ids"), report._by_rank("out_of_range")
+    hot = defaultdict(list)
+    for table, *row in report.hot_ids[["table", "id", "rank", "count"]].itertuples(index=False):
+        hot[table].append(tuple(row))
+    for index, name in report._worst_first["table"].items():
+        route, note = report.layout._route(name), report._facts["notes"][name]
+        yield _Case(shorten(name, 60), route, ids[index], outside[index], hot[name], note)
+
+
+def _crowding(case: _Case) -> Iterator[Finding]:
+    route, inside = case.route, case.ids - case.outside
+    rank, rows = int(inside.argmax()), route.table.rows
+    owned = np.diff(route.edges) if rows and not route.table.boundaries else route.rank_buckets
+    load, share = int(inside[rank]), owned[rank] / owned.sum()
+    expected = inside.sum() * share
+    if not case.is_skewed(load, expected) or imbalance(case.ids) <= SKEWED:
+        return
+    got = f"Rank {rank} receives {load:,} of {case.name}'s {case.total:,} ids"
+    got += f" ({load / case.total:.0%})"
+    largest = case.note["largest_id"]
+    if not rows:
+        cause = f"An unbounded table routes by id % {route.buckets}, and the ids favour its buckets"
+        yield Finding("stride", "warning", f"{got}. {cause}. Hash the ids; see suggest().")
+    elif largest * 2 < rows and not case.outside.any():
+        cause = f"the largest id is {largest:,}, in a table of {rows:,} rows"
+        cure = "Hash or interleave the ids, or use a smaller id space; see suggest()."
+        yield Finding("crowded_ids", "warning", f"{got}: {cause}. {cure}")
+    elif case.hot and case.is_luck(load, expected):
+        own = [(id_, count) for id_, owner, count in case.hot if owner == rank][:3]
+        named = f", such as {listed(f'{id_} ({count:,} times)' for id_, count in own)}" * bool(own)
+        cure = "A fitted remapping sets them apart; see suggest()."
+        if not _is_too_hot(case):
+            yield Finding("popular_ids", "warning", f"{got}: it has popular ids{named}. {cure}")
+    else:
+        first, end = route.edges[rank : rank + 2].tolist()
+        cause = f"they crowd its rows {first:,} to {end - 1:,}, {(end - first) / rows:.1%} of all"
+        cure = "Remap, interleave or hash the ids; see suggest()."
+        yield Finding("crowded_ids", "warning", f"{got}: {cause}. {cure}")
+
+
+def _is_too_hot(case: _Case) -> bool:
+    return bool(case.hot) and case.hot[0][2] > max(1, case.total / case.route.world_size)
+
+
+def _hot_id(case: _Case) -> Iterator[Finding]:
+    if _is_too_hot(case):
+        (id_, rank, count), fair = case.hot[0], case.total / case.route.world_size
+        yield Finding(
+            "hot_id",
+            "warning",
+            f"Id {id_} of {case.name} is looked up {count:,} times on rank {rank}, and a rank's "
+            f"fair share is {fair:,.0f} ids, so no routing gets under {times(count / fair)}. "
+            "Replicate the hot rows, or drop duplicates before sending.",
+        )
+
+
+def _fallback(case: _Case) -> Iterator[Finding]:
+    route, count = case.route, int(case.outside.sum())
+    if not count:
+        return
+    world, negative = route.world_size, case.note["negative"]
+    fate = "Each goes to a rank picked by a modulo"
+    if not route.is_managed:
+        fate = f"TorchRec sends them to rank id % {world} as id // {world}, another id's row"
+        if route.limit > route.table.rows:
+            fate += f" (or, below {route.limit:,}, past the end of a shard)"
+    yield Finding(
+        "out_of_range",
+        "warning",
+        f"{counted(count, 'id')} of {case.name} ({count / case.total:.1%}"
+        f"{f', {negative:,} negative' * bool(negative)}) {'is' if count == 1 else 'are'} outside "
+        f"its {route.table.rows:,} rows. {fate}. Enlarge the table, or map the ids into it.",
+    )
+    rank = int(case.outside.argmax())
+    load = int(case.outside[rank])
+    lone_id = any(owner == rank and 2 * seen > load for _, owner, seen in case.hot)
+    if load > 1.5 * count / world and case.is_skewed(load, count / world) and not lone_id:
+        yield Finding(
+            "stride",
+            "warning",
+            f"{load:,} of {case.name}'s {count:,} out-of-range ids reach rank {rank}: they share "
+            "a remainder, as multiples of a stride do, and the fallback is a modulo. Hash the ids.",
+        )
+
+
+def _shards(case: _Case) -> Iterator[Finding]:
+    route, world, rows = case.route, case.route.world_size, case.route.table.rows
+    each, extra = divmod(route.buckets, world)
+    if extra:
+        ratio = (each + 1) * world / route.buckets
+        yield Finding(
+            "uneven_buckets",
+            "warning" if ratio > SKEWED else "info",
+            f"{case.name} has {route.buckets:,} buckets, and {route.buckets:,} % {world:,} ranks "
+            f"= {extra:,}: {name_ranks(range(extra))} own{'s' * (extra == 1)} {each + 1:,} and the "
+            f"rest {each:,}, which alone makes {times(ratio)}. Use a count that suits every world "
+            f"size that you plan, such as {even_buckets(route.buckets, world):,}.",
+        )
+    empty = np.flatnonzero(np.diff(route.edges) == 0)
+    if rows and len(empty) and not route.table.boundaries:
+        yield Finding(
+            "empty_shards",
+            "warning" if rows < world else "info",
+            f"{case.name} has {counted(rows, 'row')} in blocks of {route.bucket_rows:,}, which "
+            f"leaves {name_ranks(empty.tolist())} with none. Shard it table-wise, or replicate it.",
+        )
+
+
+def _counts(case: _Case) -> Iterator[Finding]:
+    missing, sampling = case.note["missing"], case.note.get("sampling", 1)
+    if missing:
+        yield Finding(
+            "missing_ids",
+            "warning",
+            f"{case.name} has {counted(missing, 'missing id')} (empty cells), which no rank "
+            "receives. If your pipeline fills them with one id, fill them here too: it may be hot.",
+        )
+    if not case.total:
+        message = f"The data holds no id of {case.name}. Check the table's features."
+        yield Finding("no_ids", "info", message)
+    if sampling > 1:
+        yield Finding(
+            "approximate_counts",
+            "info",
+            f"To bound memory, {case.name}'s unique ids and suggestions are estimated from one id "
+            f"in {sampling:,}, and a hot id's count may be short by up to "
+            f"{case.note['count_error']:,}. Ids per rank are exact. Raise max_unique=.",
+        )
+
+
+def _steps(report: "BucketReport") -> Iterator[Finding]:
+    batches = report.batches
+    mean = batches["ids"].sum() / report.origin.ranks
+    waited = batches["slowest_ids"].sum() / mean if mean else 1.0
+    if waited > SKEWED**2 * report.total_imbalance:
+        yield Finding(
+            "uneven_steps",
+            "warning",
+            f"A step's slowest rank receives {times(waited)} the mean, though over all steps the "
+            f"busiest receives {times(report.total_imbalance)}. "
+            "Shuffle the rows, or enlarge the batch.",
+        )
+
+
+def _assumptions(report: "BucketReport") -> Iterator[Finding]:
+    facts, layout = report._facts, report.layout
+    shared = [route for route in layout._routes.values() if not route.is_managed]
+    if any(route.by_boundaries and route.table.kind == "ordinary" for route in shared):
+        counts = listed((route.buckets for route in shared for _ in route.table.features), 8)
+        yield Finding(
+            "mixed_tables",
+            "info",
+            "Ordinary tables share an input distribution with uneven virtual ones, so its bucket "
+            f"list needs an entry for every feature: {counts}. "
+            "sv.buckets.mixed_table_fault shows what a list of the virtual ones alone does.",
+        )
+    if facts["inferred"]:
+        sizes = listed(f"{shorten(table.name)} ({table.rows:,} rows)" for table in layout.tables)
+        yield Finding(
+            "inferred_tables",
+            "info",
+            f"No tables were given, so each id column is taken as an ordinary table that ends at "
+            f"its largest id: {sizes}. Loads depend on the sizes, so pass your own tables.",
+        )
+    if facts["unused"]:
+        yield Finding(
+            "unused_columns",
+            "info",
+            f"No table reads {listed(map(shorten, facts['unused']))}, whose ids are not counted. "
+            "If the model looks them up, add a table, or name them in one's features=.",
+        )

@@ -1,0 +1,146 @@
+"""CPU kernels that count ids as they stream past."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import int64, uint64, void
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from shardviz.buckets.hashing import FOLDS, HELD_OUT_BELOW, HELD_OUT_BIT, LATEST_BIT, MULTIPLIERS
+from shardviz.buckets.kernels import BLOCK, find_cells
+from shardviz.compute import kernel
+
+_AHEAD = 16  # ids between asking for a slot and needing it
+
+
+@register_jitable
+def _scramble(value: Any) -> Any:
+    """`hashing.scramble`, unsigned: numba lets LLVM assume that a signed product never wraps."""
+    mixed = (uint64(value) + uint64(1)) * uint64(MULTIPLIERS[0])
+    return int64((mixed ^ uint64(int64(mixed) >> 32)) * uint64(MULTIPLIERS[1]))
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, number = cgutils.voidptr_t, ir.IntType(32)
+        form = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        prefetch = cgutils.get_or_insert_function(builder.module, form, "llvm.prefetch.p0")
+        # For writing, kept in every cache, as data.
+        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), *map(number, (1, 3, 1))])
+
+    return void(uint64), generate
+
+
+@kernel
+def tally(ids: np.ndarray, runs: Any, route: Any, shift: int, totals: Any) -> None:
+    """Add ids to the counts by cell, by (step, rank) and by (sender, receiver)."""
+    edges, slots, senders = runs
+    numbers, starts, owners = route
+    by_cell, by_step, traffic = totals
+    cells = np.empty(BLOCK, np.uint32)
+    for run in range(len(slots)):
+        step, sender = by_step[slots[run]], traffic[senders[run] >> shift]
+        for first in range(edges[run], edges[run + 1], BLOCK):
+            block = ids[first : min(first + BLOCK, edges[run + 1])]
+            find_cells(block, numbers, starts, owners, cells)
+            for i in range(len(block)):
+                rank = uint64(owners[cells[i]])
+                by_cell[cells[i]] += 1
+                step[rank] += 1
+                sender[rank >> uint64(shift)] += 1
+
+
+@kernel
+def weigh(cells: np.ndarray, entries: np.ndarray, totals: np.ndarray) -> None:
+    for i in range(len(cells)):
+        for fold in range(3):
+            totals[uint64(cells[i]), fold] += entries[i, 1 + fold]
+
+
+@kernel
+def find_lanes(ids: np.ndarray, lengths: np.ndarray, numbers: Any, lanes: np.ndarray) -> None:
+    """Each id's (counting rank, table, fold) as one number. No lengths means one id a row."""
+    first_row, first_latest_row, table, tables, ranks = numbers
+    at = uint64(0)
+    for index in range(len(lengths) or len(ids)):
+        row = first_row + index
+        fold = HELD_OUT_BIT * (_scramble(row) < HELD_OUT_BELOW) + LATEST_BIT * (
+            row >= first_latest_row
+        )
+        for _ in range(lengths[index] if len(lengths) else 1):
+            rank = ((_scramble(int64(ids[at])) >> 16) & 0xFFFF) * ranks >> 16
+            lanes[at] = (rank * tables + table) * FOLDS + fold
+            at += uint64(1)
+
+
+@kernel
+def sort_by_lane(ids: np.ndarray, lanes: np.ndarray, ends: np.ndarray, result: np.ndarray) -> None:
+    """A counting sort. `ends` starts as zeros, and is left holding where each lane ends."""
+    for i in range(len(lanes)):
+        ends[uint64(lanes[i])] += 1
+    total = 0
+    for lane in range(len(ends)):
+        ends[lane], total = total, total + ends[lane]
+    for i in range(len(lanes)):
+        lane = uint64(lanes[i])
+        result[uint64(ends[lane])] = ids[i]
+        ends[lane] += 1
+
+
+@kernel
+def insert(
+    slots: np.ndarray, shift: int, room: int, ids: np.ndarray, starts: np.ndarray, stops: np.ndarray
+) -> int:
+    """Count runs of ids, a fold each in turn, into an open hash table. Returns the room left.
+
+    A slot is (id, total, held out, latest), and is free while its total is 0. When the room runs
+    out, `starts` says where to go on.
+    """
+    mask, base = uint64(len(slots) - 1), uint64(slots.ctypes.data)
+    for run in range(len(starts)):
+        held_out, latest = int64(run & HELD_OUT_BIT != 0), int64(run & LATEST_BIT != 0)
+        own = ids[starts[run] : stops[run]]
+        for i in range(len(own)):
+            if i + _AHEAD < len(own):
+                soon = uint64(_scramble(int64(own[uint64(i + _AHEAD)]))) >> uint64(shift)
+                _prefetch(base + soon * uint64(32))
+            id_ = int64(own[i])
+            at = uint64(_scramble(id_)) >> uint64(shift)
+            while slots[at, 0] != id_ and slots[at, 1]:
+                at = (at + uint64(1)) & mask
+            room -= slots[at, 1] == 0
+            slots[at, 0] = id_
+            slots[at, 1] += 1
+            slots[at, 2] += held_out
+            slots[at, 3] += latest
+            if not room:
+                starts[run] += i + 1
+                return 0
+        starts[run] = stops[run]
+    return room
+
+
+@kernel
+def refill(slots: np.ndarray, shift: int, entries: np.ndarray) -> None:
+    """Put the used slots of another table into an empty one."""
+    mask = uint64(len(slots) - 1)
+    for i in range(len(entries)):
+        if entries[i, 1]:
+            at = uint64(_scramble(entries[i, 0])) >> uint64(shift)
+            while slots[at, 1]:
+                at = (at + uint64(1)) & mask
+            for field in range(4):
+                slots[at, field] = entries[i, field]
+
+
+@kernel
+def compact(slots: np.ndarray) -> None:
+    """Move the used slots to the front."""
+    used = 0
+    for i in range(len(slots)):
+        for field in range(4):
+            slots[uint64(used), field] = slots[i, field]
+        used += slots[i, 1] != 0

@@ -1,0 +1,197 @@
+"""The steps of counting that touch every id: in plain torch for any device, and faster for CPUs."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardviz.buckets import kernels
+from shardviz.buckets.hashing import FOLDS, HELD_OUT_BELOW, HELD_OUT_BIT, LATEST_BIT, scramble
+from shardviz.buckets.on_rank import count_kernels
+from shardviz.buckets.on_rank.shares import Column
+from shardviz.buckets.routes import Route
+from shardviz.buckets.tables import Table
+from shardviz.collectives.transport import allocate
+
+FULLEST = 0.65  # of a hash table; past this, probes grow long
+
+
+class Lanes(NamedTuple):
+    """What decides an id's lane, besides the id."""
+
+    first_row: int
+    first_latest_row: int
+    table: int
+    tables: int
+    ranks: int
+
+
+class Counter:
+    """Distinct ids and their counts, as rows of (id, total, held out, latest)."""
+
+    def __init__(self, entries: torch.Tensor) -> None:
+        self._entries = entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, ids: torch.Tensor, starts: np.ndarray, stops: np.ndarray) -> None:
+        """Count the runs `ids[start:stop]`, whose folds go round in turn."""
+        own = torch.cat([ids[start:stop] for start, stop in zip(starts, stops, strict=True)])
+        sizes = torch.from_numpy(stops - starts).to(ids.device)
+        folds = torch.repeat_interleave(sizes, output_size=len(own))
+        new = [own, torch.ones_like(own), folds & HELD_OUT_BIT != 0, folds & LATEST_BIT != 0]
+        rows = torch.cat([self._entries, torch.stack([part.long() for part in new], 1)])
+        distinct, which = rows[:, 0].unique(return_inverse=True)
+        self._entries = rows.new_zeros(len(distinct), 4).index_add_(0, which, rows)
+        self._entries[:, 0] = distinct
+
+    def close(self) -> torch.Tensor:
+        """The entries. The counter is of no use afterwards."""
+        return self._entries
+
+
+class HashCounter(Counter):
+    def __init__(self, entries: torch.Tensor) -> None:
+        self._used = len(entries)
+        self._resize(entries.numpy())
+
+    def __len__(self) -> int:
+        return self._used
+
+    def add(self, ids: torch.Tensor, starts: np.ndarray, stops: np.ndarray) -> None:
+        words, starts = kernels.words(ids), starts.copy()
+        while True:
+            most = int(FULLEST * len(self._slots))
+            room = most - self._used
+            room = count_kernels.insert(self._slots, self._shift, room, words, starts, stops)
+            self._used = most - room
+            if room:
+                return
+            self._resize(self._slots)
+
+    def close(self) -> torch.Tensor:
+        count_kernels.compact(self._slots)
+        return torch.from_numpy(self._slots[: self._used])
+
+    def _resize(self, entries: np.ndarray) -> None:
+        bits = max(8, int(1.5 * self._used / FULLEST).bit_length())
+        spare = np.zeros((4 << bits) + 8, np.int64)
+        first = -spare.ctypes.data % 64 // 8  # no slot may straddle two cache lines
+        self._slots, self._shift = spare[first:][: 4 << bits].reshape(-1, 4), 64 - bits
+        count_kernels.refill(self._slots, self._shift, entries)
+
+
+class Engine:
+    """Plain torch, which keeps everything on the device."""
+
+    counter = Counter
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def zeros(self, *shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int64, device=self.device)
+
+    def bounds(self, ids: torch.Tensor) -> tuple[int, int]:
+        least, largest = ids.aminmax()
+        return int(least), int(largest)
+
+    def cells(self, route: Route, ids: torch.Tensor) -> torch.Tensor:
+        return route.cells(ids)
+
+    def tally(
+        self,
+        ids: torch.Tensor,
+        runs: tuple[np.ndarray, ...],
+        route: Route,
+        shift: int,
+        totals: tuple[torch.Tensor, ...],
+    ) -> None:
+        edges, slots, senders = (torch.from_numpy(array).to(self.device) for array in runs)
+        run = torch.repeat_interleave(edges.diff(), output_size=len(ids))
+        cells = route.cells(ids)
+        ranks = route.ranks(cells)
+        by_cell, by_step, traffic = totals
+        in_step = slots[run] * by_step.shape[1] + ranks
+        between = (senders[run] >> shift) * len(traffic) + (ranks >> shift)
+        for total, places in ((by_cell, cells), (by_step, in_step), (traffic, between)):
+            total.view(-1).index_add_(0, places, torch.ones_like(places))
+
+    def weigh(
+        self, route: Route, ids: torch.Tensor, entries: torch.Tensor, totals: torch.Tensor
+    ) -> None:
+        """Add each entry's three counts to the totals of the cell that `ids` puts it in."""
+        totals.index_add_(0, route.cells(ids), entries[:, 1:])
+
+    def lanes(self, column: Column, lanes: Lanes) -> torch.Tensor:
+        rows = torch.arange(column.rows, device=self.device) + lanes.first_row
+        folds = HELD_OUT_BIT * (scramble(rows) < HELD_OUT_BELOW)
+        folds += LATEST_BIT * (rows >= lanes.first_latest_row)
+        if column.lengths is not None:
+            folds = folds.repeat_interleave(column.lengths, output_size=len(column.ids))
+        ranks = ((scramble(column.ids) >> 16) & 0xFFFF) * lanes.ranks >> 16
+        return (ranks * lanes.tables + lanes.table) * FOLDS + folds
+
+    def sort_by_lane(
+        self, ids: torch.Tensor, lanes: torch.Tensor, count: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ids in the order of their lanes, and how many are in each."""
+        return ids[lanes.argsort()], lanes.bincount(minlength=count).cpu()
+
+
+class CpuEngine(Engine):
+    counter = HashCounter
+
+    def bounds(self, ids: torch.Tensor) -> tuple[int, int]:
+        return int(ids.numpy().min()), int(ids.numpy().max())
+
+    def cells(self, route: Route, ids: torch.Tensor) -> torch.Tensor:
+        cells = np.empty(len(ids), np.uint32)
+        kernels.find_cells(kernels.words(ids.contiguous()), *route.arrays, cells)
+        return torch.from_numpy(cells.view(np.int32))
+
+    def tally(
+        self,
+        ids: torch.Tensor,
+        runs: tuple[np.ndarray, ...],
+        route: Route,
+        shift: int,
+        totals: tuple[torch.Tensor, ...],
+    ) -> None:
+        arrays = tuple(total.numpy() for total in totals)
+        count_kernels.tally(kernels.words(ids), runs, route.arrays, shift, arrays)
+
+    def weigh(
+        self, route: Route, ids: torch.Tensor, entries: torch.Tensor, totals: torch.Tensor
+    ) -> None:
+        count_kernels.weigh(self.cells(route, ids).numpy(), entries.numpy(), totals.numpy())
+
+    def lanes(self, column: Column, lanes: Lanes) -> torch.Tensor:
+        lengths = np.zeros(0, np.int64) if column.lengths is None else column.lengths.numpy()
+        result = allocate([len(column.ids)], torch.int32, self.device)
+        count_kernels.find_lanes(kernels.words(column.ids), lengths, tuple(lanes), result.numpy())
+        return result
+
+    def sort_by_lane(
+        self, ids: torch.Tensor, lanes: torch.Tensor, count: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ends, result = np.zeros(count, np.int64), allocate([len(ids)], torch.int64, self.device)
+        count_kernels.sort_by_lane(ids.numpy(), lanes.int().numpy(), ends, result.numpy())
+        return result, torch.from_numpy(np.diff(ends, prepend=0))
+
+
+def engine_for(device: torch.device) -> Engine:
+    return CpuEngine(device) if device.type == "cpu" else Engine(device)
+
+
+def warm_up() -> None:
+    """Run each CPU kernel once, on a single id."""
+    engine, route = CpuEngine(torch.device("cpu")), Route(Table("warm", 1), 1)
+    ids, edges = engine.zeros(1), np.arange(2)
+    totals = engine.zeros(2), engine.zeros(1, 1), engine.zeros(1, 1)
+    engine.tally(ids, (edges, edges[:1], edges[:1]), route, 0, totals)
+    engine.sort_by_lane(ids, engine.lanes(Column(ids, None), Lanes(0, 0, 0, 1, 1)), FOLDS)
+    counter = engine.counter(engine.zeros(0, 4))
+    counter.add(ids, edges[:1], edges[1:])
+    engine.weigh(route, ids, counter.close(), engine.zeros(2, 3))

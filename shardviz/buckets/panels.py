@@ -1,0 +1,180 @@
+"""The charts of the buckets view."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shardviz import display as d
+from shardviz.buckets.balance import HELD_OUT, imbalance, times
+from shardviz.buckets.tables import ceil_div
+from shardviz.buckets.trials import Trial
+from shardviz.display import palette
+from shardviz.display.charts import name_axis
+
+if TYPE_CHECKING:
+    from shardviz.buckets.report import BucketReport
+
+NOUNS = {"ids": "ids", "unique_ids": "unique ids"}
+MOST_BOXES = 160
+MOST_BOUNDARIES = 64
+MOST_STEPS = 300
+MOST_HOT = 8
+
+
+def bucket_strips(
+    report: "BucketReport", colours: Mapping[str, str], count: str, rank: int
+) -> d.Panel:
+    """A strip for each of the tables in `colours`: its buckets in row order."""
+    world = report.origin.ranks
+    marks: list[d.Mark] = []
+    for row, (name, colour) in enumerate(colours.items()):
+        marks += _strip(report, name, colour, count, rank, row)
+    note = f"Darker is more {NOUNS[count]}, within a table. "
+    note += "Lines part the ranks, and " if world <= MOST_BOUNDARIES else ""
+    note += f"{'r' if world <= MOST_BOUNDARIES else 'R'}ank {rank}'s buckets are framed."
+    if any(report.layout._route(name).buckets > MOST_BOXES for name in colours):
+        note += f" Past {MOST_BOXES} buckets, a box is the busiest of its neighbours."
+    if len(colours) < len(report.summary):
+        note += f" {len(colours)} of {len(report.summary):,} tables."
+    return d.Panel(
+        "Buckets in row order",
+        marks,
+        x=d.Axis("of the table's rows", range=(-0.003, 1.003), unit="percent", grid=False),
+        y=name_axis(list(colours)),
+        height=62 + 36 * len(colours),
+        note=note,
+        wide=True,
+    )
+
+
+def _strip(
+    report: "BucketReport", name: str, colour: str, count: str, rank: int, row: int
+) -> list[d.Mark]:
+    route = report.layout._route(name)
+    loads, table = report._rows_of("buckets", name)[count].to_numpy(), route.table
+    if table.kind == "ordinary":
+        edges = route.edges / table.rows
+    else:
+        edges = np.arange(route.buckets + 1) / route.buckets
+    run = ceil_div(len(loads), MOST_BOXES)
+    starts = np.arange(0, len(loads), run)
+    shown = starts + np.pad(loads, (0, -len(loads) % run)).reshape(-1, run).argmax(1)
+    owners, top, bottom = route.owners[shown].tolist(), row - 0.36, row + 0.36
+    boxes = d.Boxes(
+        edges[starts],
+        edges[np.minimum(starts + run, len(loads))],
+        np.full(len(starts), top),
+        np.full(len(starts), bottom),
+        colour=colour,
+        shade=0.8 * loads[shown] / max(loads.max(), 1),
+        hover=[
+            f"{d.shorten(name)}, bucket {bucket} on rank {owner}\n{loads[bucket]:,} {NOUNS[count]}"
+            for bucket, owner in zip(shown.tolist(), owners, strict=True)
+        ],
+        text=[f"{load:,}" for load in loads] if len(loads) <= 12 else None,
+        pick=d.Pick("rank", owners),
+    )
+    cuts = edges[np.append(0, route.rank_buckets.cumsum())]
+    inner = cuts[1:-1] if route.world_size <= MOST_BOUNDARIES else cuts[:0]
+    lines = d.Lines(
+        inner.repeat(3), [top, bottom, np.nan] * len(inner), colour=palette.INK, width=1
+    )
+    left, right = cuts[rank : rank + 2]
+    frame = [left, right, right, left, left], [top, top, bottom, bottom, top]
+    return [boxes, lines, d.Lines(*frame, colour=palette.INK, width=2.2)]
+
+
+def along_rows(report: "BucketReport", name: str, colour: str, count: str, rank: int) -> d.Panel:
+    slices, route = report._rows_of("slices", name), report.layout._route(name)
+    first, rows, loads = (slices[column].tolist() for column in ("first_row", "rows", count))
+    bars = d.Bars(
+        np.array(first, float) + rows[0] / 2,
+        loads,
+        colour=colour,
+        width=0.9 * rows[0],
+        hover=[
+            f"rows {one:,} to {one + size - 1:,}\n{load:,} {NOUNS[count]}"
+            for one, size, load in zip(first, rows, loads, strict=True)
+        ],
+    )
+    edges = route.edges.astype(float).tolist()
+    marks: list[d.Mark] = [bars, d.Band(x=(edges[rank], edges[rank + 1]))]
+    note = f"Rank {rank}'s rows are tinted."
+    if 1 < route.world_size <= MOST_BOUNDARIES // 4:
+        marks += [d.Guide(x=edge) for edge in edges[1:-1]]
+        note += " Dashed lines part the ranks."
+    x = d.Axis("row", range=(0, route.table.rows), grid=False)
+    title = f"Where the {NOUNS[count]} of {d.shorten(name)} lie"
+    return d.Panel(title, marks, x=x, note=note, hover_by="x")
+
+
+def hot_ids(report: "BucketReport", name: str, colour: str) -> d.Panel:
+    hot = report._rows_of("hot_ids", name).head(MOST_HOT)
+    ids, share = [str(id_) for id_ in hot["id"].tolist()], hot["share"].iloc[0]
+    return d.ranked_bars(
+        f"Hottest ids of {d.shorten(name)}",
+        [f"{id_} · rank {rank}" for id_, rank in zip(ids, hot["rank"], strict=True)],
+        hot["count"].tolist(),
+        x=d.Axis("lookups"),
+        colour=colour,
+        pick=d.Pick("find", ids),
+        note=f"The hottest is {share:.2%} of the table's ids; "
+        f"a rank's fair share is {1 / report.origin.ranks:.2%}.",
+    )
+
+
+def traffic(report: "BucketReport", rank: int) -> d.Panel:
+    source, target, ids = (report.traffic[name].to_numpy() for name in ("source", "target", "ids"))
+    world = report.origin.ranks
+    return d.traffic_map("Ids sent", source, target, ids, ranks=world, rank=rank, unit="number")
+
+
+def steps(report: "BucketReport") -> d.Panel:
+    batches, size = report.batches, report._facts["batch_size"]
+    run = ceil_div(len(batches), MOST_STEPS)
+    shown = batches.loc[batches["slowest_ids"].groupby(batches.index // run).idxmax()]
+    step, slowest = shown["step"].to_numpy(), shown["slowest_ids"].to_numpy()
+    mean = shown["ids"].to_numpy() / report.origin.ranks
+    hover = [
+        f"step {row.step:,}: rank {row.slowest_rank} receives {row.slowest_ids:,} ids\n"
+        f"{times(row.imbalance)} the mean"
+        for row in shown.itertuples()
+    ]
+    dot = 6 if len(step) <= 40 else 2
+    marks: list[d.Mark] = [
+        d.Lines(step, slowest, name="slowest rank", colour=palette.ALERT),
+        d.Lines(step, mean, name="mean", colour=palette.MUTED, dashed=True),
+        d.Points(step, mean, colour=palette.MUTED, size=dot),
+        d.Points(step, slowest, colour=palette.ALERT, size=dot, hover=hover),
+    ]
+    note = f"Each rank sends {d.counted(size, 'row') if size else 'one batch'} a step."
+    if len(shown) < report._facts["steps"]:
+        note += (
+            f" The slowest {len(shown)} of {len(batches):,} counted steps, one from each stretch"
+        )
+        note += f"; there are {report._facts['steps']:,} in all."
+    x = d.Axis("step", range=(-0.5, step[-1] + 0.5), integer=True, grid=False)
+    y = d.Axis("ids received", range=(0, 1.08 * max(slowest.max(), 1)))
+    return d.Panel("Load by batch", marks, x=x, y=y, note=note, hover_by="x")
+
+
+def before_and_after(
+    name: str, colour: str, today: Trial, trial: Trial, rank: int
+) -> list[d.Panel]:
+    loads = {"Before": today.loads[HELD_OUT], "After": trial.loads[HELD_OUT]}
+    if trial.remap is None and not trial.replicated and trial.table == today.table:
+        # Dropped duplicates are counted on whole batches, not on held-out rows.
+        loads["After"] = loads["After"] * today.loads[HELD_OUT].sum() / today.loads[0].sum()
+    y = d.Axis("ids in held-out rows", range=(0, 1.12 * max(one.max() for one in loads.values())))
+    return [
+        d.rank_bars(
+            f"{when}: {times(float(imbalance(own)))}",
+            {name: own.round()},
+            rank=rank,
+            colours={name: colour},
+            y=y,
+            wide=False,
+        )
+        for when, own in loads.items()
+    ]

@@ -1,0 +1,137 @@
+"""What each rank receives of an id log."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from shardviz.buckets.balance import BALANCED, imbalance, times
+from shardviz.buckets.comparison import compare_loads
+from shardviz.buckets.findings import bucket_findings
+from shardviz.buckets.layout import Layout
+from shardviz.buckets.suggestions import Suggestions, suggestions
+from shardviz.buckets.tables import Table
+from shardviz.buckets.trials import Trial
+from shardviz.display import shorten
+from shardviz.errors import InputError
+from shardviz.report import Finding, Report
+
+
+class BucketReport(Report):
+    """The ids that each rank receives, why, and what would be better.
+
+    >>> report = sv.buckets.analyze(sv.datasets.click_log(), sv.datasets.click_tables(), ranks=4)
+    >>> report.summary["table"].tolist(), report.imbalance > 3
+    (['user_id', 'item_id', 'country'], True)
+
+    `summary` has a row a table: [table, ids, unique_ids, busiest_rank, imbalance, floor,
+    out_of_range, negative, missing]. With `loads_only`, no frame has `unique_ids` or `floor`.
+    """
+
+    kind = "buckets"
+    view = "shardviz.buckets.view:BucketView"
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The tables over the world that was asked about."""
+        return Layout([Table(**table) for table in self._facts["tables"]], self.origin.ranks)
+
+    @property
+    def imbalance(self) -> float:
+        """Max over mean of the ids per rank, in the table where that is worst."""
+        return float(self.summary["imbalance"].max())
+
+    @property
+    def total_imbalance(self) -> float:
+        """Max over mean of the ids per rank, of all tables together."""
+        return float(imbalance(self._by_rank("ids").sum(0)))
+
+    @property
+    def loads(self) -> pd.DataFrame:
+        """[table, rank, ids, unique_ids, out_of_range, rows, memory_bytes, output_bytes].
+
+        The bytes are NaN for a table without a `dim`.
+        """
+        return self._frames["loads"]
+
+    @property
+    def buckets(self) -> pd.DataFrame:
+        """[table, bucket, rank, ids, unique_ids], of the ids that are within the table's rows."""
+        return self._frames["buckets"]
+
+    @property
+    def hot_ids(self) -> pd.DataFrame:
+        """[table, id, rank, count, share]: each table's 20 most frequent ids."""
+        return self._frames["hot_ids"]
+
+    @property
+    def traffic(self) -> pd.DataFrame:
+        """[source, target, ids]. Past 512 ranks, a row sums the ranks up to the next row's."""
+        return self._frames["traffic"]
+
+    @property
+    def batches(self) -> pd.DataFrame:
+        """[step, ids, slowest_rank, slowest_ids, imbalance], of all tables together."""
+        return self._frames["batches"]
+
+    def suggest(self, table: str | None = None) -> Suggestions:
+        """Ways to even the load of every table, or of one, as a list with the best first.
+
+        >>> report = sv.buckets.analyze(range(4000), sv.buckets.Table("item", rows=16_000), ranks=4)
+        >>> best = report.suggest()[0]
+        >>> best.before, best.imbalance < 1.1, best.stock_torchrec
+        (4.0, True, True)
+        """
+        if self._facts["loads_only"]:
+            raise InputError(
+                "Suggestions are fitted to the ids' counts, which loads_only=True skips. "
+                "Use report.rerun(loads_only=False)."
+            )
+        names = (
+            list(self.layout._routes) if table is None else [self.layout._route(table).table.name]
+        )
+        return suggestions(self, names)
+
+    def _by_rank(self, column: str) -> np.ndarray:
+        """A column of `loads`, as [table, rank]."""
+        return self.loads[column].to_numpy().reshape(-1, self.origin.ranks)
+
+    def _rows_of(self, frame: str, table: str) -> pd.DataFrame:
+        return self._frames[frame].iloc[self._places[frame].get(table, [])]
+
+    @cached_property
+    def _places(self) -> dict[str, dict[str, np.ndarray]]:
+        frames = ("buckets", "slices", "hot_ids")
+        return {name: self._frames[name].groupby("table").indices for name in frames}
+
+    @cached_property
+    def _trials(self) -> dict[str, dict[str, Trial]]:
+        """By table and remedy. The remedy "today" changes nothing."""
+        loads = iter(self._frames["trials"].to_numpy().reshape(-1, self.origin.ranks, 3))
+        return {
+            name: {remedy: Trial.from_facts(one, next(loads).T) for remedy, one in trials.items()}
+            for name, trials in self._facts["trials"].items()
+        }
+
+    @cached_property
+    def _worst_first(self) -> pd.DataFrame:
+        """`summary`, still indexed by each table's place in the layout."""
+        return self.summary.sort_values(["imbalance", "ids"], ascending=False, kind="stable")
+
+    def _headline(self) -> str:
+        worst = self._worst_first.iloc[0]
+        ratio, name = times(worst["imbalance"]), shorten(worst["table"], 60)
+        if not self.summary["ids"].any():
+            return "The rows hold no ids, so no rank receives any"
+        if worst["imbalance"] <= BALANCED:
+            which = name if len(self.summary) == 1 else "any table"
+            return f"The load is even: no rank receives over {ratio} its share of {which}"
+        return f"Rank {worst['busiest_rank']} receives {ratio} its share of {name}"
+
+    def _findings(self) -> Iterable[Finding]:
+        return bucket_findings(self)
+
+    def _compare(self, other: Self) -> Report:
+        return compare_loads(self, other)

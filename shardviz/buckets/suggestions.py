@@ -1,0 +1,160 @@
+"""Remedies for an uneven load, scored on rows that they were not fitted to."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from shardviz.buckets import recipes
+from shardviz.buckets.balance import HELD_OUT, LATEST, imbalance, times
+from shardviz.buckets.ids import mapped
+from shardviz.buckets.remedies import REMEDIES
+from shardviz.buckets.tables import Table
+from shardviz.buckets.trials import Trial
+from shardviz.display import markup
+from shardviz.errors import unknown
+from shardviz.io.output import replacing
+from shardviz.report import PathLike
+
+if TYPE_CHECKING:
+    from shardviz.buckets.report import BucketReport
+
+SCORING = (
+    "Imbalance is the worst table's max/mean. Held out: a random 30% of the rows, unseen by the "
+    "fit. Latest: the last 10%, by a fit to the rows before them."
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Suggestion:
+    """One remedy, applied to every table that it helps. Shown, it gives the lines that apply it.
+
+    >>> report = sv.buckets.analyze(range(4000), sv.buckets.Table("item", rows=16_000), ranks=4)
+    >>> interleave = next(one for one in report.suggest() if one.name == "interleave")
+    >>> interleave.apply("item", [0, 1, 2, 3, 4]).tolist()
+    [0, 4000, 8000, 12000, 1]
+    """
+
+    name: str
+    imbalance: float  # of the worst table, on held-out rows
+    before: float  # the same, as things are
+    latest_imbalance: float  # on the latest rows, by a fit that saw only earlier ones
+    floor: float  # what the hottest id allows any routing, on the held-out rows
+    tables: list[Table]  # all of them, as they must be afterwards
+    stock_torchrec: bool
+    changes_checkpoints: bool
+    _trials: Mapping[str, Trial] = field(repr=False)  # of the tables that it changes
+
+    @property
+    def code(self) -> str:
+        """The lines that apply it in a pipeline, in plain torch."""
+        return recipes.code(self.name, self._trials)
+
+    def apply(self, name: str, ids: Any) -> Any:
+        """The ids to use for a table or feature. Only a remapping changes them, one-to-one.
+
+        A tensor gives a tensor, a Series a Series, and anything else an array.
+        """
+        owners = {feature: one.name for one in self.tables for feature in one.features}
+        owners |= {one.name: one.name for one in self.tables}
+        if not isinstance(name, str) or name not in owners:
+            raise unknown("table", name, owners)
+        trial = self._trials.get(owners[name])
+        return mapped(ids, trial.remap if trial and trial.remap else torch.clone)
+
+    def save(self, path: PathLike = recipes.HOT_FILE) -> Path:
+        """Write the hot ids that `code` loads: tensors by table, for `torch.load`."""
+        with replacing(path) as file:
+            torch.save(recipes.hot_tensors(self._trials), file)
+        return Path(path)
+
+    def _verdict(self) -> str:
+        scores = f"{times(self.before)} → {times(self.imbalance)} on held-out rows"
+        scores += f" ({times(self.latest_imbalance)} on the latest; floor {times(self.floor)})"
+        return f"{REMEDIES[self.name].title}: {scores}"
+
+    def _terms(self) -> str:
+        works = "Works in" if self.stock_torchrec else "Needs more than"
+        checkpoints = "must be converted" if self.changes_checkpoints else "stay valid"
+        return f"{REMEDIES[self.name].how} {works} stock TorchRec; checkpoints {checkpoints}."
+
+    def __repr__(self) -> str:
+        return f"{self._verdict()}\n{self._terms()}\n\n{self.code}"
+
+    def _repr_html_(self) -> str:
+        words = (markup.paragraph(one) for one in (markup.strong(self._verdict()), self._terms()))
+        return markup.join([*words, markup.code_block(self.code)], "")
+
+
+class Suggestions(list[Suggestion]):
+    """A list, best first, that is shown as a table."""
+
+    _HEADER = ("remedy", "held out", "latest", "stock TorchRec", "changes checkpoints")
+    _NONE = "No remedy is offered: the load is even, or too few rows show that one helps."
+
+    def _rows(self) -> Iterator[list[str]]:
+        for one in self:
+            flags = ["yes" if on else "no" for on in (one.stock_torchrec, one.changes_checkpoints)]
+            yield [one.name, f"{one.imbalance:.2f}×", f"{one.latest_imbalance:.2f}×", *flags]
+
+    def _today(self) -> str:
+        return f"Today {self[0].before:.2f}×; the floor that the hottest id sets is {self[0].floor:.2f}×."
+
+    def _table(self, chosen: int | None = None) -> Any:
+        if not self:
+            return markup.faint(self._NONE)
+        rows = ([markup.code(name), REMEDIES[name].title, *rest] for name, *rest in self._rows())
+        header = ("name", *self._HEADER)
+        return markup.table(header, rows, right=(2, 3), chosen=chosen)
+
+    def __repr__(self) -> str:
+        if not self:
+            return self._NONE
+        return f"{pd.DataFrame(self._rows(), columns=self._HEADER).to_string()}\n{self._today()}"
+
+    def _repr_html_(self) -> str:
+        note = markup.paragraph(markup.faint(f"{self._today()} {SCORING}")) if self else ""
+        return self._table() + note
+
+
+def suggestions(report: "BucketReport", names: Sequence[str]) -> Suggestions:
+    """Each remedy that helps one of the named tables."""
+    trials = {name: report._trials[name] for name in names if name in report._trials}
+    summary = report.summary.set_index("table").loc[list(names)]
+    # A table that no remedy was tried on keeps the imbalance of all its rows.
+    untried = max(summary["imbalance"].drop(list(trials)), default=1.0)
+    floor = max((report._facts["notes"][name]["held_out_floor"] for name in trials), default=1.0)
+
+    def scores(remedy: str) -> np.ndarray:
+        """[table, set of rows]"""
+        return np.array([imbalance(own.get(remedy, own["today"]).loads) for own in trials.values()])
+
+    ranked = []
+    for name, remedy in REMEDIES.items():
+        own = {table: some[name] for table, some in trials.items() if name in some}
+        if not own or (name == "replicate_and_hash" and floor == 1):
+            continue
+        # Finer digits are the luck of the draw, and should not decide the order.
+        worst = scores(name).max(0, initial=untried).round(2).tolist()
+        pooled = any(trial.table.pooled for trial in own.values())
+        suggestion = Suggestion(
+            name,
+            imbalance=worst[HELD_OUT],
+            before=float(scores("today")[:, HELD_OUT].max(initial=untried).round(2)),
+            latest_imbalance=worst[LATEST],
+            floor=round(float(floor), 2),
+            tables=[
+                own[one.name].table if one.name in own else one for one in report.layout.tables
+            ],
+            stock_torchrec=remedy.stock_pooled if pooled else remedy.stock_sequence,
+            changes_checkpoints=remedy.changes_checkpoints,
+            _trials=own,
+        )
+        # Where one hopeless table makes the worst all equal, the other tables decide.
+        typical = scores(name)[:, HELD_OUT].mean().round(2)
+        ranked.append(((worst[HELD_OUT], typical, not suggestion.stock_torchrec), suggestion))
+    return Suggestions(one for _, one in sorted(ranked, key=lambda entry: entry[0]))
