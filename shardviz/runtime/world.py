@@ -96,7 +96,7 @@ def leave() -> None:
     import torch.distributed as dist
 
     global _hosted_store
-    if is_joined() and "nccl" in dist.get_backend():
+    if is_joined() and "nccl" in dist.get_backend_config():
         # Destroying would wait for kernels that will never end.
         dist.distributed_c10d._abort_process_group()
     if is_joined():

@@ -1,0 +1,243 @@
+import ctypes
+import gc
+import os
+import random
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardviz as sv
+from shardviz.runtime import recovery
+from tests.runtime.helpers import (
+    descendants,
+    die,
+    eventually,
+    fail,
+    hang,
+    rank_sum,
+    running,
+    sum_after,
+)
+
+
+def error_of(cluster, *call):
+    with pytest.raises(sv.RankError) as caught:
+        cluster.run(*call)
+    return caught.value
+
+
+def press_stop(notebook):
+    """The stop button, pressed once this rank is surely inside the call."""
+    os.kill(notebook, signal.SIGINT)
+    hang()
+
+
+@pytest.mark.parametrize("culprit", [0, 3])
+def test_a_raise_names_its_rank_and_costs_no_variables(cluster, patient, capsys, culprit):
+    cluster.send(kept=sv.PerRank(list("abcd")))
+    error = error_of(cluster, sum_after, fail, culprit)
+    assert error.rank == culprit
+    assert str(error).startswith(f"Rank {culprit} raised ValueError: a planted fault\n")
+    assert 'in fail\n    raise ValueError("a planted fault")' in str(error)
+    assert "peer" not in str(error) and "worker.py" not in str(error)
+    assert cluster.run(rank_sum) == [6] * 4
+    assert cluster.fetch("kept") == list("abcd")
+    assert capsys.readouterr().err == ""
+
+
+def test_wrapped_follow_on_errors_are_not_blamed(cluster, patient):
+    def work():
+        try:
+            sum_after(fail, 3)
+        except Exception as error:
+            raise OSError("the step failed") from error
+
+    error = error_of(cluster, work)
+    assert error.rank == 3
+    assert re.search(r"a planted fault\n\nThat led to:.*the step failed", str(error), re.S)
+
+
+def test_an_error_shared_by_the_collectives_blames_its_source(cluster, patient):
+    def work():
+        with sv.collectives.together():
+            if dist.get_rank() == 2:
+                fail()
+
+    assert error_of(cluster, work).rank == 2
+
+
+def test_a_mistake_on_every_rank_keeps_their_group(cluster, monkeypatch):
+    monkeypatch.setattr(recovery, "TO_FAIL_ALIKE", 60)
+    cluster.run(lambda: setattr(sys, "own_group", dist.new_group()))
+    error = error_of(cluster, lambda: 1 / 0)
+    assert error.rank == 0 and "(so did ranks 1-3)" in str(error)
+    assert cluster.run(lambda: dist.get_rank(vars(sys).pop("own_group"))) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (die, r"Rank 1 was killed by signal 9 \(SIGKILL\)"),
+        (lambda: ctypes.string_at(0), r"(?s)Rank 1 was killed by signal 11 \(SIGSEGV\).*string_at"),
+        (lambda: [os.write(2, b"last words\n"), os.abort()], r"(?s).*SIGABRT.*last words"),
+        (lambda: os._exit(3), "Rank 1 exited with status 3"),
+    ],
+)
+def test_a_death_names_rank_and_cause(cluster, patient, capsys, fault, message):
+    cluster.send(kept=1)
+    error = error_of(cluster, sum_after, fault, 1)
+    assert error.rank == 1 and re.match(message, str(error))
+    assert cluster.run(rank_sum) == [6] * 4
+    assert "rank 1 had to be replaced, so its state is gone" in capsys.readouterr().err
+    with pytest.raises(sv.InputError, match="'kept' is not defined on rank 1\\."):
+        cluster.fetch("kept")
+    assert capsys.readouterr().err == ""
+
+
+def test_a_death_is_seen_though_a_child_holds_the_ranks_sockets(cluster):
+    def die_leaving_a_child():
+        if os.fork() == 0:
+            hang()
+        die()
+
+    before = len(descendants())
+    assert error_of(cluster, sum_after, die_leaving_a_child, 2).rank == 2
+    assert cluster.run(rank_sum) == [6] * 4
+    assert len(running(descendants())) <= before
+
+
+def test_exiting_is_an_error_and_no_death(cluster, patient):
+    before = cluster.run(os.getpid)
+    assert "Rank 2 raised SystemExit: 5" in str(
+        error_of(cluster, sum_after, lambda: sys.exit(5), 2)
+    )
+    assert cluster.run(os.getpid) == before
+
+
+def test_values_that_cannot_travel_are_errors_of_their_rank(cluster, patient):
+    class Unreadable:
+        def __reduce__(self):
+            return fail, ()
+
+    assert error_of(cluster, lambda: dist.get_rank() == 1 and threading.Lock()).rank == 1
+    assert "rank 0 returned cannot be rebuilt" in str(error_of(cluster, Unreadable))
+    assert "a planted fault" in str(error_of(cluster, id, Unreadable()))
+    assert cluster.run(rank_sum) == [6] * 4
+
+
+def hang_holding_the_gil():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    ctypes.PyDLL(None).system(b"exec sleep 600")
+
+
+def test_a_hang_shows_each_stack_once(cluster, capsys):
+    cluster.timeout = 1.5
+    error = error_of(cluster, sum_after, hang_holding_the_gil, 2)
+    headline, odd, crowd = str(error).split("\n\n")
+    assert error.rank == 2 and "timeout=1.5" in headline
+    assert odd.startswith("Rank 2:") and odd.endswith('system(b"exec sleep 600")')
+    assert crowd.startswith("Ranks 0-1, 3:") and "dist.all_reduce(total)" in crowd
+    cluster.timeout = None
+    assert cluster.run(rank_sum) == [6] * 4
+    assert "state is gone" in capsys.readouterr().err
+
+
+def test_a_rank_that_skips_a_collective_is_blamed_for_the_hang(cluster):
+    cluster.timeout = 1.5
+    error = error_of(cluster, lambda: dist.get_rank() == 3 or rank_sum())
+    assert error.rank == 3 and str(error).endswith("Rank 3 had finished.")
+
+
+def test_a_frozen_rank_cannot_block_a_large_send(cluster):
+    os.kill(cluster.run(os.getpid)[1], signal.SIGSTOP)
+    cluster.timeout = 1
+    assert "(no stack" in str(error_of(cluster, len, torch.zeros(10_000_000)))
+    cluster.timeout = None
+    assert cluster.run(rank_sum) == [6] * 4
+
+
+def test_an_interrupt_in_python_costs_no_variables(cluster, patient):
+    def work(notebook):
+        dist.barrier()
+        return sum_after(lambda: press_stop(notebook), 0)
+
+    before = cluster.run(os.getpid)
+    with pytest.raises(KeyboardInterrupt):
+        cluster.run(work, os.getpid())
+    assert cluster.run(os.getpid) == before
+    assert cluster.run(rank_sum) == [6] * 4
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_programs_own_signal_handler_is_left_alone(cluster):
+    def handler(*_):
+        raise TimeoutError("the program's own")
+
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(TimeoutError, match="own"):
+            cluster.run(sum_after, lambda notebook=os.getpid(): press_stop(notebook), 0)  # noqa: B008
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert cluster.run(rank_sum) == [6] * 4
+
+
+@pytest.mark.parametrize("victim", [os.getpid, os.getppid])
+def test_a_death_between_calls_is_mended(cluster, capsys, victim):
+    ranks = cluster.run(os.getpid)
+    os.kill(cluster.run(victim)[3], signal.SIGKILL)
+    eventually(lambda: cluster.status().ranks["state"][3] != "ready")
+    eventually(lambda: not running(ranks[3:] if victim is os.getpid else ranks))
+    assert cluster.run(rank_sum) == [6] * 4
+    assert "state is gone" in capsys.readouterr().err
+
+
+def test_losing_the_supervisor_in_a_call_is_an_error(cluster):
+    error = error_of(cluster, sum_after, lambda: [os.kill(os.getppid(), 9), hang()], 0)
+    assert "Lost contact with ranks 0-3" in str(error)
+    assert cluster.run(rank_sum) == [6] * 4
+
+
+def test_random_faults_leave_nothing_behind(tmp_path, monkeypatch):
+    """SHARDVIZ_TEST_CASES=200 makes this the full soak."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    notebook, chance = os.getpid(), random.Random(6)
+    faults = {"raise": fail, "kill": die, "hang": hang, "interrupt": lambda: press_stop(notebook)}
+
+    def work(fault, culprit, collectives_first):
+        for _ in range(collectives_first):
+            rank_sum()
+        return sum_after(fault, culprit)
+
+    def held():
+        gc.collect()
+        processes = [psutil.Process(pid) for pid in [notebook, *cluster.run(os.getppid)[:1]]]
+        ranks = cluster.run(lambda: (psutil.Process().num_fds(), psutil.Process().num_threads()))
+        own = [(process.num_fds(), len(descendants(process.pid))) for process in processes]
+        return own, ranks, threading.active_count()
+
+    with sv.Cluster(4) as cluster:
+        cluster.run(rank_sum)
+        before = held()
+        for _ in range(int(os.environ.get("SHARDVIZ_TEST_CASES", 12))):
+            kind, culprit = chance.choice(list(faults)), chance.randrange(4)
+            cluster.timeout = 0.2 if kind == "hang" else 120
+            with pytest.raises(
+                KeyboardInterrupt if kind == "interrupt" else sv.RankError
+            ) as caught:
+                cluster.run(work, faults[kind], culprit, chance.randrange(3))
+            assert kind in ("hang", "interrupt") or caught.value.rank == culprit, caught.value
+            cluster.timeout = 120
+            assert cluster.run(rank_sum) == [6] * 4
+        time.sleep(0.1)
+        assert held() == before
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,185 @@
+"""What happens in a notebook, through a real kernel."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from tests.runtime.helpers import descendants, eventually, rank_sum, running
+from tests.runtime.kernel import Kernel
+
+OPENING = """
+import os, pathlib, time
+import shardviz as sv
+%load_ext shardviz
+
+def total():
+    return sum(sv.collectives.all_gather(int(os.environ["RANK"])))
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+
+cluster = sv.Cluster(3)
+"""
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    kernel.value(OPENING)
+    yield kernel
+    kernel.close()
+
+
+def test_functions_and_classes_from_cells(kernel):
+    kernel.value("import dataclasses\n@dataclasses.dataclass\nclass Point:\n    x: int")
+    kernel.value("def moved(point): return Point(point.x + total())")
+    assert kernel.value("cluster.run(moved, Point(1)) == [Point(4)] * 3") == "True"
+
+
+def test_a_traceback_shows_the_cells_own_line(kernel):
+    kernel.value("def divide(by):\n    return 1 / by")
+    error = kernel.run("cluster.map(divide, [1, 0, 2])").error
+    assert error.startswith("RankError: Rank 1 raised ZeroDivisionError")
+    assert re.search(r"Cell In\[\d+\], line 2, in divide\n    return 1 / by", error)
+
+
+def test_two_notebooks_do_not_clash(kernel, cluster):
+    request = kernel.start("{tuple(cluster.run(total)) for _ in range(20)}")
+    assert {tuple(cluster.run(rank_sum)) for _ in range(20)} == {(6, 6, 6, 6)}
+    assert kernel.finish(request).value == "{(3, 3, 3)}"
+
+
+def test_output_is_in_the_calling_cell_and_the_bar_leaves_no_trace(kernel):
+    cell = kernel.run("cluster.run(lambda: [os.write(1, b'from C\\n'), time.sleep(1.5)]);")
+    assert cell.stdout == "[ranks 0-2] from C\n"
+    first, *bars, last = cell.displays
+    assert first == last == {} and "of 3 ranks done" in bars[0]["text/plain"]
+
+
+def test_the_stop_button_ends_a_cell_that_is_stuck_in_gloo(kernel):
+    request = kernel.start(
+        "def deadlock():\n"
+        "    import torch\n"
+        "    rank = torch.distributed.get_rank()\n"
+        "    waiting = torch.distributed.irecv(torch.zeros(1), (rank + 1) % 3)\n"
+        "    pathlib.Path(f'stuck{rank}').touch()\n"
+        "    waiting.wait()\n"
+        "cluster.run(deadlock)"
+    )
+    eventually(lambda: len(list(kernel.scratch.glob("stuck*"))) == 3)
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(request).error.startswith("KeyboardInterrupt")
+    after = kernel.run("cluster.run(total)")
+    assert after.value == "[3, 3, 3]" and "state is gone" in after.stderr
+
+
+def test_a_widget_callback_waits_for_the_cell(kernel):
+    # JupyterLab sends widgets' messages to a subshell, which has a thread of its own.
+    kernel.send(kernel.client.control_channel, "create_subshell_request", {})
+    subshell = kernel.client.get_control_msg(timeout=60)["content"]["subshell_id"]
+    model = kernel.value(
+        "import ipywidgets, threading\n"
+        "events = []\n"
+        "def clicked(_):\n"
+        "    events.append(threading.current_thread() is threading.main_thread())\n"
+        "    pathlib.Path('clicked').touch()\n"
+        "    events.append(cluster.run(lambda: (os.path.exists('ended'), total())))\n"
+        "    pathlib.Path('answered').touch()\n"
+        "button = ipywidgets.Button()\n"
+        "button.on_click(clicked)\n"
+        "button.model_id",
+        subshell_id=subshell,
+    )
+    request = kernel.start(
+        "def slow():\n"
+        "    pathlib.Path('began').touch(), wait_for('clicked'), time.sleep(0.2)\n"
+        "    return total(), pathlib.Path('ended').touch()\n"
+        "cluster.run(slow)[0][0]"
+    )
+    eventually((kernel.scratch / "began").exists)
+    click = {
+        "comm_id": model.strip("'"),
+        "data": {"method": "custom", "content": {"event": "click"}},
+    }
+    kernel.send(kernel.client.shell_channel, "comm_msg", click, subshell_id=subshell)
+    assert kernel.finish(request).value == "3"
+    eventually((kernel.scratch / "answered").exists)
+    assert kernel.value("events") == "[False, [(True, 3), (True, 3), (True, 3)]]"
+
+
+def test_the_magic_keeps_variables_and_folds_values(kernel):
+    first = kernel.run("%%ranks cluster\nimport torch\nrank = torch.distributed.get_rank()")
+    assert (first.value, first.error) == (None, None)
+    cell = kernel.run("%%ranks\nprint('hi')\nrank // 2")
+    assert (cell.stdout, cell.value) == ("[ranks 0-2] hi\n", "[ranks 0-1] 0\n[rank 2] 1")
+    assert kernel.value("%%ranks\nrank;") is None
+    assert kernel.value("'rank' in globals()") == "False"
+    assert kernel.value("%%ranks\ntorch.eye(2)") == (
+        "[ranks 0-2] tensor([[1., 0.],\n                    [0., 1.]])"
+    )
+
+
+def test_the_magic_does_not_fold_tensors_that_only_print_alike(kernel):
+    shown = kernel.value(
+        "%%ranks cluster\nimport torch\nx = torch.zeros(5000)\n"
+        "x[2500] = torch.distributed.get_rank() == 1\nx"
+    )
+    assert re.findall(r"^\[(.*?)\].*\(differs", shown, re.M) == ["ranks 0, 2", "rank 1"]
+
+
+def test_the_magic_sends_and_fetches(kernel):
+    kernel.value("scale, part = 10, sv.PerRank([1, 2, 3])")
+    kernel.value("%%ranks cluster --send scale, part --fetch product\nproduct = scale * part")
+    assert kernel.value("product") == "[10, 20, 30]"
+
+
+def test_classes_from_the_magic_can_be_pickled_on_the_ranks(kernel):
+    shown = kernel.value(
+        "%%ranks cluster\nimport pickle\nclass Own: pass\ntype(pickle.loads(pickle.dumps(Own())))"
+    )
+    assert shown == "[ranks 0-2] <class '__main__.Own'>"
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("%%ranks clustr\n1", "InputError: Unknown variable 'clustr'. Did you mean 'cluster'"),
+        ("%%ranks total\n1", "InputError: total is a function"),
+        ("%%ranks 0\n1", "InputError: The number of ranks is 0"),
+        ("%%ranks cluster --send nothing\n1", "InputError: Unknown variable 'nothing'"),
+        ("%%ranks cluster --fetch nothing\n1", "InputError: Unknown variable on the ranks"),
+        ("%%ranks cluster\nx = (", "SyntaxError"),
+        ("%%ranks cluster\nx = 0\n1 / x", "line 3, in <module>\n    1 / x\nZeroDivisionError"),
+    ],
+)
+def test_the_magic_explains_mistakes(kernel, code, error):
+    assert error in kernel.run(code).error
+
+
+def test_the_magic_says_when_kept_ranks_are_replaced(kernel):
+    kernel.value("%%ranks 2\nx = 1")
+    assert kernel.value("%%ranks 2\nx") == "[ranks 0-1] 1"
+    cell = kernel.run("%%ranks 1\n'x' in globals()")
+    assert cell.value == "[rank 0] False" and "state is gone" in cell.stderr
+
+
+def test_nothing_outlives_a_killed_kernel(kernel):
+    """Last, since it ends the kernel."""
+    kernel.value("for path in pathlib.Path().iterdir(): path.unlink()")
+    home = kernel.scratch.parent
+    kernel.value(f"os.environ['HOME'] = {str(home)!r}; listening = sv.Cluster.listen(1)")
+    # A child of the kernel, such as a data loader's worker, keeps the kernel's sockets open.
+    child = int(kernel.value("os.fork() or [wait_for('../over'), os._exit(0)]"))
+    kernel.start("cluster.run(lambda: [pathlib.Path('../busy').touch(), time.sleep(600)])")
+    eventually((home / "busy").exists)
+    family = set(descendants(kernel.pid)) - {child}
+    assert len(family) >= 6 and list(home.glob(".shardviz-*"))
+    os.kill(kernel.pid, signal.SIGKILL)
+    try:
+        eventually(lambda: not running(family), 30)
+    finally:
+        (home / "over").touch()
+    assert not list(kernel.scratch.iterdir()) and not list(home.glob(".shardviz-*"))

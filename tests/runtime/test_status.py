@@ -1,0 +1,77 @@
+import os
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import shardviz as sv
+from shardviz.display import Panel
+from shardviz.report import Origin
+from shardviz.runtime.status import Status
+from tests.runtime.helpers import die, eventually, sum_after
+
+
+def large_status(size, host="node-{}"):
+    ranks = np.arange(size)
+    frame = pd.DataFrame(
+        {
+            "rank": ranks,
+            "host": [host.format(rank // 8) for rank in ranks],
+            "pid": ranks + 1000,
+            "device": [f"cuda:{rank % 8}" for rank in ranks],
+            "memory": 10**9 + ranks * 10**5,
+            "gpu_memory": 10**10 + ranks % 7 * 10**9,
+            "state": np.where(ranks == size - 1, "stopped", "ready"),
+        }
+    )
+    return Status({"advice": ""}, {"ranks": frame}, Origin(True, size, "nccl", "cuda"))
+
+
+def test_status_measures_each_rank(cluster):
+    before = cluster.status()
+    cluster.send(ballast=sv.PerRank([None, None, np.ones(100_000_000, np.uint8), None]))
+    after = before.rerun()
+    cluster.send(ballast=None)
+    grown = (after.ranks["memory"] - before.ranks["memory"]).tolist()
+    assert [round(size / 1e8) for size in grown] == [0, 0, 1, 0]
+    assert after.ranks["pid"].tolist() == cluster.run(os.getpid)
+    assert (after.headline, after.findings) == ("All 4 ranks are ready, on 1 machine.", [])
+
+
+def test_status_follows_the_ranks_states(patient, tmp_path):
+    def hold():
+        (tmp_path / "began").touch()
+        eventually((tmp_path / "seen").exists)
+
+    with sv.Cluster(2) as cluster:
+        call = threading.Thread(target=cluster.run, args=(hold,))
+        call.start()
+        eventually((tmp_path / "began").exists)
+        assert cluster.status().headline == "Both ranks are busy, on 1 machine."
+        (tmp_path / "seen").touch()
+        call.join()
+        with pytest.raises(sv.RankError):
+            cluster.run(sum_after, die, 1)
+        status = cluster.status()
+        assert status.ranks["state"].tolist() == ["ready", "stopped"]
+        assert [finding.code for finding in status.findings] == ["ranks-stopped"]
+    assert "is closed" in cluster._repr_html_()
+
+
+def test_a_status_can_be_saved_and_shown(cluster, tmp_path):
+    status = cluster.status()
+    loaded = sv.load(status.save(tmp_path / "cluster.shardviz"))
+    pd.testing.assert_frame_equal(loaded.ranks, status.ranks)
+    assert str(status.ranks["pid"][3]) in loaded._repr_html_()
+    assert list(loaded.figure().data[0].y) == status.ranks["memory"].tolist()
+
+
+@pytest.mark.parametrize("size", [1, 64, 4096])
+def test_the_view_stays_small_and_keeps_names_as_text(size):
+    status = large_status(size, host="<img src=x>{}")
+    card = status._repr_html_()
+    assert len(card) < 200_000 and "<img src=x>" not in card and "stopped" in card
+    blocks = status._make_view().blocks({"rank": size - 1})
+    assert sum(isinstance(block, Panel) for block in blocks) == 2
+    assert f">{size - 1 + 1000}<" in blocks[-1].body
