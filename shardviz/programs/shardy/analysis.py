@@ -1,0 +1,225 @@
+"""`from_jax` and `from_mlir`."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardviz.axes.forms import as_mesh
+from shardviz.axes.mesh import Mesh
+from shardviz.errors import InputError
+from shardviz.programs.records import Parameter, Program
+from shardviz.programs.report import ProgramReport
+from shardviz.programs.shardy import internals
+from shardviz.programs.shardy.child import Child
+from shardviz.programs.shardy.compiled import beside, compiled_collectives
+from shardviz.programs.shardy.findings import caveat, findings_of, xla_finding
+from shardviz.programs.shardy.lowering import abstract_mesh, as_platform, lowered_text
+from shardviz.programs.shardy.reshards import Settlement
+from shardviz.programs.shardy.sites import Sources
+from shardviz.programs.shardy.snapshot import Snapshot
+from shardviz.programs.shardy.tensors import Tensors
+from shardviz.programs.shardy.walk import Walk
+from shardviz.report import Origin, PathLike, Source
+
+MAX_MODULE_BYTES = 2**30
+
+_kept: list[Child] = []  # The process that ran the passes last time, since JAX loads slowly.
+_one_at_a_time = threading.Lock()
+
+
+def from_jax(
+    jitted: Any,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    mesh: Any = None,
+    platform: str | None = None,
+    compiled: bool = False,
+    timeout: float | None = 600,
+) -> ProgramReport:
+    """The collectives of a JAX function, each with its cost and its line. Nothing is run.
+
+    >>> import jax
+    >>> mesh = jax.sharding.AbstractMesh((256,), ("model",))
+    >>> def split(*spec):
+    ...     sharding = jax.NamedSharding(mesh, jax.P(*spec))
+    ...     return jax.ShapeDtypeStruct((512, 512), "float32", sharding=sharding)
+    >>> layer = jax.jit(lambda x, w: x @ w)
+    >>> report = sv.programs.from_jax(layer, split(None, "model"), split("model", None))
+    >>> report.collectives[["kind", "moved_bytes", "cause"]]
+             kind  moved_bytes                      cause
+    0  all_reduce    534773760  dot_general, partial sums
+
+    `args` and `kwargs` are the function's: arrays or `jax.ShapeDtypeStruct`s. `mesh` (JAX's, or a
+    dict) need not exist; by default it is the arguments', or the current one. `platform` is "cpu",
+    "cuda", "rocm" or "tpu", by default JAX's own. `compiled=True` also asks XLA's CPU compiler, and
+    lists its collectives in `report.compiled`. `timeout` is in seconds, for each of jaxlib's steps.
+    """
+    internals.require_jax()
+    _check_options(compiled, timeout)
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs is a dict of the function's keyword arguments, not {kwargs!r}.")
+    target, abstract = as_platform(platform), abstract_mesh(mesh, (args, kwargs))
+    fallback = as_mesh(abstract) if abstract else None
+    with _one_at_a_time:
+        _passes()  # It loads while JAX lowers.
+    text = lowered_text(jitted, args, kwargs or {}, abstract, target)
+    for_host = None
+    if compiled:
+        for_host = (
+            text if target == "cpu" else lowered_text(jitted, args, kwargs or {}, abstract, "cpu")
+        )
+    program = _program(text, "<module>", None, fallback, target, for_host, timeout)
+    options = {"mesh": mesh, "platform": platform, "compiled": compiled, "timeout": timeout}
+    source = Source(_from_jax_again, {"jitted": jitted, "args": args, "kwargs": kwargs, **options})
+    return _report(program, source)
+
+
+def from_mlir(
+    text_or_path: str | bytes | PathLike,
+    *,
+    function: str | None = None,
+    compiled: bool = False,
+    timeout: float | None = 600,
+) -> ProgramReport:
+    """The collectives of a StableHLO module with Shardy's annotations.
+
+    >>> report = sv.programs.from_mlir('''
+    ... sdy.mesh @mesh = <["x"=4]>
+    ... func.func @main(%a: tensor<8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"x"}]>})
+    ...     -> tensor<8xf32> {
+    ...   %b = sdy.sharding_constraint %a <@mesh, [{}]> : tensor<8xf32>
+    ...   return %b : tensor<8xf32>
+    ... }''')
+    >>> report.collectives[["kind", "moved_bytes", "line"]]
+             kind  moved_bytes  line
+    0  all_gather           96     5
+
+    The module is text or MLIR bytecode, or a file of either. `lowered.as_text(debug_info=True)`
+    keeps JAX's source lines. `function` names the one to analyse, if it is not `main` or the only
+    one. `compiled` and `timeout` are as in `from_jax`.
+    """
+    internals.require_jax()
+    _check_options(compiled, timeout)
+    name, text = _read(text_or_path)
+    program = _program(text, name, function, None, None, text if compiled else None, timeout)
+    options = {"function": function, "compiled": compiled, "timeout": timeout}
+    return _report(program, Source(from_mlir, {"text_or_path": text_or_path, **options}))
+
+
+def _from_jax_again(jitted: Any, args: tuple[Any, ...], **options: Any) -> ProgramReport:
+    return from_jax(jitted, *args, **options)
+
+
+def _check_options(compiled: object, timeout: object) -> None:
+    if not isinstance(compiled, bool):
+        raise InputError(f"compiled is True or False, not {compiled!r}.")
+    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    if timeout is not None and not (is_number and 0 < timeout <= 10**6):  # type: ignore[operator]
+        raise InputError(f"timeout is from 0 to 10^6 seconds, or None; not {timeout!r}.")
+
+
+def _read(given: object) -> tuple[str, str | bytes]:
+    """A module's name, and its text or bytecode."""
+    name = "<module>"
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not set(given) & set("{\n")):
+        name = os.fspath(given)
+        try:
+            if not Path(name).is_file():
+                raise InputError(f"There is no file {name!r}. Pass a module's text, or its path.")
+            with open(name, "rb") as file:
+                given = file.read(min(os.path.getsize(name), MAX_MODULE_BYTES) + 1)
+        except OSError as error:
+            raise InputError(f"Cannot read {name[:200]!r}: {error.strerror}.") from None
+    if not isinstance(given, str | bytes):
+        raise InputError(
+            f"from_mlir takes a module's text or path, not a {type(given).__name__}. "
+            "Pass lowered.as_text(debug_info=True), or use from_jax."
+        )
+    if len(given) > MAX_MODULE_BYTES:
+        raise InputError(
+            "The module is over 1 GiB, which is past the limit. Pass weights to the function as "
+            "arguments, so that they are not written into it."
+        )
+    if isinstance(given, bytes) and given.startswith(b"ML\xefR"):
+        return name, given
+    try:
+        raw = given if isinstance(given, bytes) else given.encode()
+        return name, raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeError:
+        raise InputError(
+            f"{name} is neither UTF-8 text nor MLIR bytecode. Save it as text."
+        ) from None
+
+
+def _passes() -> Child:
+    if not (_kept and _kept[0].usable):
+        if _kept:
+            _kept.pop().close()
+        _kept.append(Child("shardviz.programs.shardy.passes"))
+    return _kept[0]
+
+
+def _program(
+    text: str | bytes,
+    name: str,
+    function: str | None,
+    fallback: Mesh | None,
+    platform: str | None,
+    for_host: str | bytes | None,
+    timeout: float | None,
+) -> Program:
+    with _one_at_a_time:
+        snapshot: Snapshot = _passes().call("snapshot", text, function, timeout=timeout)
+    tensors, sources = Tensors(snapshot, fallback), Sources(name, text)
+    walk, settlement = Walk(snapshot, tensors, sources), Settlement(snapshot, tensors)
+    try:
+        walk.run()
+    except RecursionError:
+        raise InputError(
+            "The module's calls are recursive, or nested hundreds deep. Use a loop instead."
+        ) from None
+    ledger = walk.ledger
+    placed = list(ledger.collectives(settlement))
+    collectives = [one for one, _ in placed]
+    tables = {}
+    if for_host is not None:
+        theirs = compiled_collectives(for_host, tensors.mesh, sources, timeout)
+        tables["compiled"] = beside(collectives, theirs)
+    has_lines = any(op.where.file not in ("", name) for op in ledger.ops) or platform is not None
+    return Program(
+        framework="jax",
+        mesh=tensors.mesh.shape,
+        collectives=collectives,
+        ops=ledger.ops,
+        edges=list(ledger.edges()),
+        parameters=[
+            Parameter(
+                name=op.where.argument,
+                shape=op.shape,
+                dtype=op.dtype,
+                sharding=op.sharding,
+                bytes=op.bytes,
+                tile_bytes=op.tile_bytes,
+            )
+            for op in ledger.ops[: len(snapshot.argument_names)]
+        ],
+        round_trips=[settlement.round_trip(way) for way in ledger.round_trips],
+        uneven_splits=ledger.uneven_splits,
+        findings=[
+            *findings_of(placed, walk.supplied, has_lines),
+            xla_finding(platform, tables.get("compiled")),
+        ],
+        caveat=caveat(platform),
+        facts={"platform": platform, "jaxlib": internals.jaxlib_version()},
+        tables=tables,
+    )
+
+
+def _report(program: Program, source: Source) -> ProgramReport:
+    origin = Origin(measured=False, ranks=math.prod(program.mesh.values()))
+    return ProgramReport.of(program, origin, source)

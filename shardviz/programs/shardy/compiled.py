@@ -1,0 +1,191 @@
+"""The collectives that XLA's CPU compiler makes of a module, read from its optimised text."""
+
+import ast
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+
+from shardviz.axes.mesh import Mesh, all_axes, axis_of, index_on
+from shardviz.axes.pieces import ways, without
+from shardviz.errors import InputError, ShardvizError
+from shardviz.programs.frames import axes_name
+from shardviz.programs.lines import label
+from shardviz.programs.records import Collective, Line
+from shardviz.programs.shardy import internals
+from shardviz.programs.shardy.child import Child
+from shardviz.programs.shardy.pricing import price_groups
+from shardviz.programs.shardy.sites import Sources
+from shardviz.programs.shardy.snapshot import Frame
+
+MAX_DEVICES = 2048
+
+_KINDS = {
+    "all-gather": "all_gather",
+    "all-reduce": "all_reduce",
+    "all-to-all": "all_to_all",
+    "collective-broadcast": "broadcast",
+    "collective-permute": "permute",
+    "reduce-scatter": "reduce_scatter",
+}
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%\S+ = (\(.*?\)|\S+) ([\w-]+)\((.*)")
+_CALLED = re.compile(r"(condition|body|to_apply|calls|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
+_NUMBERS = r"([\d,]+)"
+_IOTA = rf"\[{_NUMBERS}\](?:T\({_NUMBERS}\))?"
+
+
+def compiled_collectives(
+    module: str | bytes, mesh: Mesh, sources: Sources, timeout: float | None
+) -> list[Collective]:
+    if mesh.size > MAX_DEVICES:
+        raise InputError(
+            f"compiled=True needs a thread for each of the mesh's {mesh.size:,} devices, which is "
+            f"past the limit of {MAX_DEVICES:,}. Compile for a smaller mesh."
+        )
+    # XLA reads the number of devices once, so each compilation has a process of its own.
+    flags = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={mesh.size}"}
+    with closing(
+        Child(internals.__name__, flags | {"JAX_NUM_CPU_DEVICES": str(mesh.size)})
+    ) as child:
+        try:
+            text = child.call("compile_for_host", module, timeout=timeout)
+        except ShardvizError as error:
+            raise type(error)(
+                f"XLA's CPU compiler did not compile the program; without compiled=True, the "
+                f"report has Shardy's collectives alone. {error}"
+            ) from None
+    return list(_Program(text, mesh, sources).collectives())
+
+
+def beside(shardy: Iterable[Collective], xla: Iterable[Collective]) -> pd.DataFrame:
+    """Both lists, by line, kind and axes."""
+    sums: dict[tuple[str, ...], list[int]] = defaultdict(lambda: [0, 0, 0, 0])
+    for offset, collectives in ((0, shardy), (2, xla)):
+        for one in collectives:
+            if one.moved_bytes is not None:
+                row = sums[label(one.where), one.kind, axes_name(one.axes)]
+                row[offset] += one.count
+                row[offset + 1] += one.count * one.moved_bytes
+    rows = sorted(sums.items(), key=lambda item: -max(item[1][1::2]))
+    columns = ["where", "kind", "axes", "shardy_count", "shardy_bytes", "xla_count", "xla_bytes"]
+    return pd.DataFrame([(*key, *values) for key, values in rows], columns=columns)
+
+
+class _Program:
+    """XLA's text: tables of source locations, then computations."""
+
+    def __init__(self, text: str, mesh: Mesh, sources: Sources) -> None:
+        self._mesh, self._sources = mesh, sources
+        self._tables: dict[str, dict[int, str]] = {}
+        self._computations: dict[str, list[str]] = {}
+        for first, *lines in (part.strip("\n").split("\n") for part in text.split("\n\n")):
+            if heading := re.match(r"(ENTRY )?(%\S+) .*\{$", first):
+                self._computations["" if heading[1] else heading[2]] = lines
+            elif first.isalpha():
+                entries = (line.split(" ", 1) for line in lines)
+                self._tables[first] = {int(number): entry for number, entry in entries}
+
+    def collectives(
+        self, computation: str = "", count: int = 1, caller: Line | None = None
+    ) -> Iterator[Collective]:
+        for match in filter(None, map(_INSTRUCTION.match, self._computations[computation])):
+            result, opcode, rest = match.groups()
+            if opcode in _KINDS:
+                kind, groups = _KINDS[opcode], _groups(rest)
+                members = groups.shape[1] or self._mesh.size
+                scale = {"all_gather": 1 / members, "reduce_scatter": members}.get(kind, 1)
+                price = price_groups(self._mesh, kind, groups, round(_bytes(result) * scale))
+                where = self._line(rest) or caller or Line()
+                yield Collective(
+                    kind=kind,
+                    moved_bytes=price.moved_bytes,
+                    where=where,
+                    axes=price.axes,
+                    count=count,
+                )
+            elif opcode in ("while", "conditional", "call"):
+                known = re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)
+                for role, names in _CALLED.findall(rest):
+                    times = int(known[1]) + (role == "condition") if known else 1
+                    for name in re.findall(r"%[\w.-]+", names):
+                        yield from self.collectives(name, count * times, self._line(rest) or caller)
+
+    def _line(self, instruction: str) -> Line | None:
+        found = re.search(r"stack_frame_id=(\d+)", instruction)
+        number, frames = int(found[1]) if found else 0, []
+        while number in self._tables.get("StackFrames", ()):
+            frame = _fields(self._tables["StackFrames"][number])
+            place = _fields(self._tables["FileLocations"][frame["file_location_id"]])
+            file = _unquoted(self._tables["FileNames"][place["file_name_id"]])
+            frames.append(Frame(file, place["line"], ""))
+            number = frame["parent_frame_id"] - 1  # XLA prints it one too high.
+        own, anyones = self._sources.lines(tuple(frames))
+        return own or anyones
+
+
+def _fields(entry: str) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", entry)}
+
+
+def _unquoted(text: str) -> str:
+    return ast.literal_eval(f"b{text}").decode(errors="replace") if text.isascii() else text[1:-1]
+
+
+def _integers(text: str | None) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text or "")]
+
+
+def _bytes(result: str) -> int:
+    """The size of a type such as `(f32[8,16]{1,0}, pred[4]{0})`."""
+    bits = sum(
+        int(re.search(r"\d+|$", element)[0] or 8) * math.prod(_integers(shape))  # type: ignore[index]
+        for element, shape in re.findall(r"(\w+)\[([\d,]*)\]", result)
+    )
+    return -(-bits // 8)
+
+
+def _ranks(shape: str, order: str | None) -> np.ndarray:
+    lengths = _integers(shape)
+    ranks = np.arange(math.prod(lengths)).reshape(lengths)
+    return ranks.transpose(_integers(order)) if order else ranks
+
+
+def _groups(instruction: str) -> np.ndarray:
+    """A row of ranks for each group, from any of XLA's three notations.
+
+    >>> _groups("replica_groups=[2,2]<=[2,2]T(1,0)").tolist()
+    [[0, 2], [1, 3]]
+    >>> _groups("replica_groups=mesh['a'=2,'b'=2] {'a'}").tolist()
+    [[0, 2], [1, 3]]
+    """
+    text = re.split(r"replica_groups=|source_target_pairs=", instruction)[-1]
+    if listed := re.match(r"\{(\{[\d,{}]*\})?\}", text):
+        rows = [_integers(row) for row in re.findall(r"\{[\d,]+\}", listed[0])]
+        width = max(map(len, rows), default=0)
+        return np.array([row + [-1] * (width - len(row)) for row in rows], int).reshape(
+            len(rows), width
+        )
+    if iota := re.match(rf"\[{_NUMBERS}\]<={_IOTA}", text):
+        return _ranks(iota[2], iota[3]).reshape(_integers(iota[1]))
+    named = re.match(
+        rf"mesh\[([^\]]*)\](?:, device_ids=\((?:{_IOTA}|{_NUMBERS})\))? \{{([^}}]*)\}}", text
+    )
+    if not named:
+        raise ShardvizError(f"Cannot read XLA's groups {text[:80]!r}. {internals.version_advice()}")
+    shape = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", named[1])}
+    ranks = (
+        np.array(_integers(named[4]))
+        if named[4]
+        else _ranks(named[2] or str(math.prod(shape.values())), named[3])
+    )
+    mesh = Mesh(shape, device_ids=ranks.ravel().tolist())
+    parts = re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", named[5])
+    axes = [
+        axis_of(mesh, name, (int(pre), int(size)) if size else None) for name, pre, size in parts
+    ]
+    group = index_on(mesh, without(all_axes(mesh), axes))
+    return np.argsort(group, kind="stable").reshape(-1, ways(axes))

@@ -1,0 +1,145 @@
+"""The graph and the collectives, written down op by op as the walk reaches them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from shardviz.axes.pieces import Axes, ways
+from shardviz.errors import InputError
+from shardviz.programs.records import Collective, Edge, Line, Op, UnevenSplit
+from shardviz.programs.shardy.op_rules import Ends, OpRules
+from shardviz.programs.shardy.reshards import Reshard, Settlement
+from shardviz.programs.shardy.sites import Context, Site
+from shardviz.programs.shardy.snapshot import Node, Tensor
+from shardviz.programs.shardy.tensors import Tensors, element_type, whole_bytes
+
+MAX_OPS = 1_000_000
+_REMEMBERED = 8  # reshards of one tensor, among which a round trip is looked for
+
+
+class Flow(NamedTuple):
+    """A value on its way from the op that made it."""
+
+    tensor: Tensor  # as that op's result is annotated
+    site: Site
+    name: str = ""  # of the argument that it is, or is a view of
+    constant: int | None = None
+    literal: bool = False  # made from constants alone
+    late: bool = False  # made from a gradient
+    reshards: tuple[Reshard, ...] = ()  # since the op
+    unblamed: int = 0  # how many of the last of those wait for a consumer
+    history: tuple[Reshard, ...] = ()  # also those before elementwise ops
+
+
+class Ledger:
+    """`entries` are in program order: collectives, and reshards that have yet to become some."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.rules = OpRules(tensors)
+        self.ops: list[Op] = []
+        self.entries: list[tuple[Collective | Reshard, Context]] = []
+        self.round_trips: list[tuple[Reshard, ...]] = []
+        self.uneven_splits: list[UnevenSplit] = []
+        self._tensors = tensors
+        self._edges: list[tuple[Flow, int]] = []
+
+    def add_op(
+        self,
+        site: Site,
+        context: Context,
+        inputs: Sequence[Flow],
+        results: Ends,
+        rule: str | None,
+        role: str | None = None,
+    ) -> Site:
+        """Add an op, and blame it for the reshards that its operands wait with."""
+        number, tensors = len(self.ops), self._tensors
+        if number >= MAX_OPS:
+            raise InputError(
+                f"With each call counted, the program has over {MAX_OPS:,} ops, which is past the "
+                "limit. Analyse fewer layers, or run them in a jax.lax.scan."
+            )
+        site = site._replace(op=number)
+        first = results[0] if results else Tensor((), "")
+        operands = tuple(flow.tensor for flow in inputs)
+        # What a shard_map's body does not split further is one shard, not a replica.
+        is_shard = context.manual and not tensors.is_split(first)
+        self.ops.append(
+            Op(
+                id=number,
+                name=site.name,
+                where=site.where,
+                phase=site.phase,
+                module=site.module,
+                count=context.count,
+                shape=first.shape,
+                dtype=element_type(first.element)[0],
+                sharding="" if is_shard else tensors.text(first),
+                bytes=whole_bytes(first),
+                tile_bytes=tensors.tile_bytes(first),
+                problem=self.rules.problem(site.name, rule, operands, results) if rule else None,
+            )
+        )
+        for index, flow in enumerate(inputs):
+            for reshard in flow.reshards[len(flow.reshards) - flow.unblamed :]:
+                reshard.site, reshard.role = site, f"operand {index}" if role is None else role
+            self.add_edge(flow, number)
+        return site
+
+    def add_edge(self, flow: Flow, target: int) -> None:
+        if flow.site.op is not None:
+            self._edges.append((flow, target))
+
+    def add_reshard(self, node: Node, ends: Ends, flow: Flow, context: Context) -> Flow:
+        """It is the producer's doing if it sums the result, or brings it to its annotation."""
+        source, target = ends
+        upstream = flow.reshards[-1] if flow.reshards else None
+        reshard = Reshard(node, source, target, context, upstream, flow.site, "result", flow.name)
+        self.entries.append((reshard, context))
+        if reshard.reduces:
+            reshard.role = "partial sums"
+            by_producer = not self._tensors.sharding(flow.tensor).unreduced
+        else:
+            by_producer = not self._tensors.lie_alike(source, flow.tensor)
+        waits = flow.unblamed or not by_producer or node.given is not None
+        return flow._replace(
+            reshards=(*flow.reshards, reshard),
+            unblamed=flow.unblamed + bool(waits),
+            history=self._remember(flow, reshard),
+        )
+
+    def add_uneven_split(self, where: Line, parts: int, axes: Axes) -> None:
+        names = tuple(dict.fromkeys(axis.name for axis in axes))
+        self.uneven_splits.append(
+            UnevenSplit(where=where, parts=parts, axes=names, ways=ways(axes))
+        )
+
+    def collectives(self, settlement: Settlement) -> Iterator[tuple[Collective, Context]]:
+        for entry, context in self.entries:
+            found = settlement.collectives(entry) if isinstance(entry, Reshard) else [entry]
+            yield from ((one, context) for one in found)
+
+    def edges(self) -> Iterator[Edge]:
+        """Once `collectives` has run. A reshard that serves several ops is on the first edge."""
+        counted: set[Reshard] = set()
+        for flow, target in self._edges:
+            moved = sum(one.moved_bytes for one in flow.reshards if one not in counted)
+            counted.update(flow.reshards)
+            assert flow.site.op is not None
+            yield Edge(flow.site.op, target, whole_bytes(flow.tensor), moved)
+
+    def _remember(self, flow: Flow, last: Reshard) -> tuple[Reshard, ...]:
+        tensors, history = self._tensors, flow.history
+        if last.reduces:
+            return ()
+        if tensors.lie_alike(last.source, last.target):
+            return history
+        for start in reversed(range(len(history))):
+            if tensors.lie_alike(history[start].source, last.target):
+                way = (*history[start:], last)
+                costs = [tensors.moved_bytes(one.source, one.target) for one in way]
+                # To slice a tensor, work on the slices and gather them shares the work out.
+                is_idle = way[0] in flow.reshards or way[0].site.requested
+                if any(costs[:-1]) or (costs[-1] and is_idle):
+                    self.round_trips.append(way)
+                return history[:start]
+        return (*history, last)[-_REMEMBERED:]

@@ -1,0 +1,141 @@
+"""What an op's rule says: how to pose it to `axes`, and whether its cost can be known."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from shardviz.axes.forms import as_rule
+from shardviz.axes.pieces import Axes, axes_text, ways
+from shardviz.axes.problem import Problem
+from shardviz.axes.projection import project
+from shardviz.axes.rule import PASS_THROUGH, Rule, factor_name
+from shardviz.axes.sharding import Sharding
+from shardviz.errors import InputError
+from shardviz.programs.shardy.snapshot import Node, Tensor
+from shardviz.programs.shardy.tensors import Tensors, plan_dtype
+
+Ends = tuple[Tensor, ...]  # an op's operands, then its results
+
+# These have no rule because they compute nothing: Shardy reshards at their edges.
+_HANDS_ON = {
+    "sdy.propagation_barrier",
+    "stablehlo.after_all",
+    "stablehlo.get_tuple_element",
+    "stablehlo.optimization_barrier",
+    "stablehlo.tuple",
+}
+# These exchange data whatever their shardings.
+_EXCHANGES = {"ragged_all_to_all", "send", "recv", "cross-replica-sum"}
+
+
+def op_name(node: Node) -> str:
+    return node.details.get("target") or node.name.partition(".")[2]
+
+
+def plain_rule(operands: Sequence[Tensor], results: Sequence[Tensor]) -> str:
+    """The rule of an op that makes its results, or hands each operand on as one."""
+    sizes: list[str] = []
+    tensors = []
+    for result in results:
+        names = [factor_name(len(sizes) + dim) for dim in range(len(result.shape))]
+        sizes += [f"{name}={length}" for name, length in zip(names, result.shape, strict=True)]
+        tensors.append(f"[{', '.join(names)}]")
+    side = ", ".join(tensors)
+    return f"({side if operands else ''})->({side})" + (f" {{{', '.join(sizes)}}}" if sizes else "")
+
+
+def hands_on(node: Node) -> bool:
+    return node.name in _HANDS_ON
+
+
+class OpRules:
+    """Layers repeat, so every answer is kept."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self.problem, self._why = cache(self._problem), cache(self._why_not_costed)
+        self.is_elementwise = cache(self._is_elementwise)
+
+    def why_not_costed(self, node: Node, ends: Ends) -> str:
+        """A sentence, or "" if the op's reshards are all that it moves. `ends` lie as it runs."""
+        if op_name(node) in _EXCHANGES or "groups" in node.details:
+            return "How much it sends depends on its data or its peer."
+        if hands_on(node) or not (node.operands or "target" in node.details):
+            return ""
+        return self._why(node.details.get("rule"), ends)
+
+    def uneven_heads(
+        self, text: str, operand: Tensor, result: Tensor
+    ) -> Iterator[tuple[int, Axes]]:
+        """The parts that a reshape cuts a sharded dim into, where its axes do not divide them."""
+        if not self._tensors.is_split(operand) or not (rule := _parsed(text)):
+            return
+        dims, sharded = rule.operands[0], self._tensors.sharding(operand).dims
+        overflow = project(dims, sharded, rule.sizes).overflow
+        for factors, axes in zip(dims, sharded, strict=True):
+            parts = rule.sizes[factors[0]]
+            # Too few heads do not overflow: the rest of the axes cut each head apart.
+            is_heads = factors[0] in overflow or (factors is dims[-1] and len(dims) > 1)
+            if len(factors) > 1 and parts % ways(axes) and is_heads and parts in result.shape:
+                yield parts, axes
+
+    def _problem(
+        self, name: str, rule: str, operands: Ends, results: Ends
+    ) -> dict[str, Any] | None:
+        ends = operands + results
+        shardings = [self._tensors.sharding(tensor) for tensor in ends]
+        mesh = self._tensors.mesh
+        if not ends or not _parsed(rule):
+            return None
+        texts = [_text_beside(sharding, mesh) for sharding in shardings]
+        return {
+            "rule": rule,
+            "mesh": str(mesh) if mesh.device_ids else mesh.shape,
+            "operands": texts[: len(operands)],
+            "results": texts[len(operands) :],
+            "shapes": [list(tensor.shape) for tensor in ends],
+            "dtype": [plan_dtype(tensor) for tensor in ends],
+            "op": "reshape" if name == "reshape" else None,
+        }
+
+    def _is_elementwise(self, text: str) -> bool:
+        rule = _parsed(text)
+        if rule is None or set(rule.kinds) != {PASS_THROUGH}:
+            return False
+        return len({dims for dims in rule._tensors if dims}) == 1
+
+    def _why_not_costed(self, text: str | None, ends: Ends) -> str:
+        if not any(map(self._tensors.is_split, ends)):
+            return ""
+        if text is None:
+            return (
+                "Shardy has no rule for it, so shardings stop here, and XLA may gather its "
+                "operands. Call it inside jax.shard_map, or give it a rule."
+            )
+        rule = _parsed(text)
+        if rule is None:
+            return "" if any(0 in tensor.shape for tensor in ends) else "Its rule is past a limit."
+        if rule.custom:
+            return "It has a custom rule, so its own partitioning function decides what moves."
+        given = tuple(map(self._tensors.sharding, ends))
+        problem = Problem(rule, given[0].mesh, given, tuple(tensor.shape for tensor in ends), ())
+        found = {f: axes for one in problem.projections for f, axes in one.axes.items() if axes}
+        assignment = tuple(found.get(factor, ()) for factor in range(len(rule.names)))
+        crossed = tuple(a for f in problem.exchanging_factors(assignment) for a in assignment[f])
+        if crossed:
+            return (
+                f"It moves elements along a dim that is sharded on {axes_text(crossed)}, and XLA "
+                "decides what the ranks exchange. Keep that dim whole to avoid it."
+            )
+        return ""
+
+
+def _parsed(text: str) -> Rule | None:
+    try:
+        return as_rule(text)
+    except InputError:
+        return None
+
+
+def _text_beside(sharding: Sharding, mesh: object) -> str:
+    return str(sharding) if sharding.mesh == mesh else f"<mesh{sharding.mesh}, {sharding}>"

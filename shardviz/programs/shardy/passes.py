@@ -1,0 +1,135 @@
+"""Runs Shardy's passes on a module. Only a child process imports this: they can abort."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
+
+from shardviz.errors import InputError, unknown
+from shardviz.programs.shardy import internals
+from shardviz.programs.shardy.reading import GIVEN, WRITTEN, Reader, layout_attribute
+from shardviz.programs.shardy.snapshot import TRANSFERS, Snapshot, Transfer
+from shardviz.programs.shardy.supplied_rules import supplied_rule
+
+
+def snapshot(text: str | bytes, function: str | None) -> Snapshot:
+    """Propagate shardings, insert reshards, and see which collectives they become."""
+    with internals.mlir_context(), ir.Location.unknown():
+        try:
+            module = ir.Module.parse(text)
+        except ir.MLIRError as error:
+            raise InputError(f"The module is not valid MLIR. {_diagnosis(error)}") from None
+        try:
+            return _run(module, _entry(module, function))
+        except ir.MLIRError as error:
+            raise InputError(
+                f"Shardy refused the module. {_diagnosis(error)}\n{internals.version_advice()}"
+            ) from None
+
+
+def _run(module: Any, entry: str) -> Snapshot:
+    _each_op(module, _prepare)
+    internals.propagate(module)
+    _each_op(module, _stamp)
+    internals.insert_reshards(module)
+    reader = Reader()
+    read = reader.snapshot(module, entry)
+    # A collective inherits the location of the reshard that it comes from.
+    for node_id, op in reader.transfer_ops:
+        op.location = ir.Location.name(str(node_id))
+        for mark in (GIVEN, WRITTEN):
+            if mark in op.attributes:
+                del op.attributes[mark]
+    reader.transfer_ops.clear()
+    internals.make_collectives(module)
+
+    def collect(op: Any) -> None:
+        if op.name in TRANSFERS:
+            ends = reader.tensor(op.operands[0]), reader.tensor(op.results[0])
+            transfer = Transfer(TRANSFERS[op.name], *ends, reader.reduced_axes(op))
+            read.transfers.setdefault(_last_id(op.location), []).append(transfer)
+
+    _each_op(module, collect)
+    return read
+
+
+def _entry(module: Any, function: str | None) -> str:
+    functions = {
+        op.sym_name.value: op
+        for op in module.body.operations
+        if op.operation.name == "func.func" and len(op.regions[0].blocks)
+    }
+    if function is None and ("main" in functions or len(functions) == 1):
+        function = "main" if "main" in functions else next(iter(functions))
+    if not functions:
+        raise InputError("The module has no function. Pass the text of a whole module.")
+    if function is None:
+        names = ", ".join(map(repr, list(functions)[:20]))
+        raise InputError(f"The module has no @main. Choose one of {names} with function=.")
+    if function not in functions:
+        raise unknown("function", function, functions)
+    # Shardy drops private functions that nothing calls.
+    for name, op in functions.items():
+        visibility = "public" if name == function else "private"
+        op.attributes["sym_visibility"] = ir.StringAttr.get(visibility)
+    return function
+
+
+def _each_op(module: Any, visit: Callable[[Any], None]) -> None:
+    ops: list[Any] = []
+
+    def note(op: Any) -> Any:
+        ops.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(note)
+    for op in ops:
+        visit(op)
+
+
+def _prepare(op: Any) -> None:
+    name = op.name
+    if name in TRANSFERS or name == "sdy.sharding_constraint":
+        op.attributes[WRITTEN] = ir.UnitAttr.get()
+    elif name == "stablehlo.composite":
+        _call_decomposition(op)
+    elif name.startswith("chlo.") and "sdy.sharding_rule" not in op.attributes:
+        rule = supplied_rule(op)
+        if rule:
+            op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(
+                f"#sdy.op_sharding_rule<{rule}>"
+            )
+
+
+def _call_decomposition(op: Any) -> None:
+    """A composite means what its decomposition does, and Shardy sees through calls."""
+    types, callee = [result.type for result in op.results], op.attributes["decomposition"]
+    call = func.CallOp(types, callee, list(op.operands), loc=op.location, ip=ir.InsertionPoint(op))
+    if "sdy.sharding" in op.attributes:
+        call.attributes["sdy.sharding"] = op.attributes["sdy.sharding"]
+    for old, new in zip(op.results, call.results, strict=True):
+        old.replace_all_uses_with(new)
+    op.erase()
+
+
+def _stamp(op: Any) -> None:
+    # A reshard that nobody wrote joins a call to its callee, and counts as inserted.
+    if op.name not in TRANSFERS or WRITTEN in op.attributes:
+        layouts = layout_attribute(op)
+        op.attributes[GIVEN] = ir.UnitAttr.get() if layouts is None else layouts
+
+
+def _last_id(location: Any) -> int:
+    if isinstance(location, ir.FusedLoc):
+        return max(map(_last_id, location.locations))
+    return int(location.name_str)
+
+
+def _diagnosis(error: Any) -> str:
+    first = next(iter(error.error_diagnostics), None)
+    if first is None:
+        return str(error)[:500]
+    place = first.location
+    at = f"Line {place.start_line}: " if isinstance(place, ir.FileLineColLoc) else ""
+    return at + first.message[:500]
