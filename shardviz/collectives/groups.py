@@ -1,8 +1,5 @@
 """What a process group is made of. `None` is the default group, or else a world of one."""
 
-from collections.abc import Iterable
-from itertools import groupby
-
 import torch
 import torch.distributed as dist
 
@@ -57,15 +54,3 @@ def wire_device(group: Group, wanted: torch.device = CPU) -> torch.device:
     if f"{wanted.type}:" in carried:
         return wanted
     return CPU if "cpu:" in carried else current_gpu()
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Name rising ranks briefly.
-
-    >>> name_ranks([0, 1, 2, 5]), name_ranks([3])
-    ('ranks 0-2, 5', 'rank 3')
-    """
-    numbered = list(enumerate(ranks))
-    runs = [[rank for _, rank in run] for _, run in groupby(numbered, lambda at: at[1] - at[0])]
-    names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return f"rank{'s' * (len(numbered) > 1)} {', '.join(names)}"

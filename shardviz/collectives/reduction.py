@@ -64,7 +64,9 @@ def all_reduce(value: Any, op: str = "sum", group: Group = None) -> Any:
             return value
         return OPS[name].orders and value.is_floating_point() and bool(value.isnan().any())
 
-    call = f"all_reduce({name!r}) on {_form(value) if is_dense(value) else 'a value'}"
+    # Each kind of device may have its own back end, so a mix of them would hang.
+    form = f"{_form(value)} ({value.device.type})" if is_dense(value) else "a value"
+    call = f"all_reduce({name!r}) on {form}"
     shares = gather_values(call, share, group)
     if not native:
         return combine(shares, OPS[name])

@@ -88,8 +88,8 @@ def exchange(
         dist.all_to_all_single(target, source, received, sent, group=group)
     else:
         width = math.prod(source.shape[1:]) * source.dtype.itemsize
-        in_bytes = [[count * width for count in counts] for counts in (received, sent)]
-        dist.all_to_all_single(as_bytes(target), as_bytes(source), *in_bytes, group=group)
+        taken, given = ([count * width for count in counts] for counts in (received, sent))
+        dist.all_to_all_single(as_bytes(target), as_bytes(source), taken, given, group=group)
     return target.to(tensor.device), received
 
 

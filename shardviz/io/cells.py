@@ -106,7 +106,7 @@ def _number(cell: Any) -> int | None:
             return None
         if not math.isfinite(cell) or cell != int(cell):
             raise BadId(cell, "is not a whole number. Choose a column of ids")
-        if abs(cell) >= EXACT_IN_FLOAT and not isinstance(cell, Decimal):
+        if abs(int(cell)) >= EXACT_IN_FLOAT and not isinstance(cell, Decimal):
             raise BadId(cell, LOST_DIGITS)
         return check_range(int(cell))
     if isinstance(cell, bool) or not hasattr(cell, "__index__"):

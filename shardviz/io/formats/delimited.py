@@ -21,7 +21,7 @@ from shardviz.io.formats.text import TextSource, line_starts
 from shardviz.io.names import distinct, names_ids
 from shardviz.io.spelling import is_number
 
-_SEP_LINE = re.compile(rb'"?sep=([^"\n])"?\W*', re.IGNORECASE)
+_SEP_LINE = re.compile(rb'"?sep=([\t !#-~])"?\W*', re.IGNORECASE)
 _NO_SHEET_ERROR = rb"(?!N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)"  # "#N/A" starts a row
 _COMMENT = re.compile(rb"[ \t]*[#%]" + _NO_SHEET_ERROR)
 
