@@ -8,6 +8,10 @@ from shardviz.report import SEVERITIES, Finding, Origin, PathLike, Report
 
 # A file names only a kind, never a class: nothing outside this table is ever imported for it.
 KINDS = {
+    "axes": "shardviz.axes.plan:Plan",
+    "axes-reshard": "shardviz.axes.report:Reshard",
+    "axes-run": "shardviz.axes.run:Run",
+    "axes-tiles": "shardviz.axes.report:Tiles",
     "buckets": "shardviz.buckets.report:BucketReport",
     "audit": "shardviz.splits.audits.report:AuditReport",
     "splits": "shardviz.splits.report:SplitReport",

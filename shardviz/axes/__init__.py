@@ -16,8 +16,21 @@ from shardviz.axes.analysis import reshard_plan, resolve, tiles
 from shardviz.axes.forms import as_mesh, as_rule, as_sharding
 from shardviz.axes.mesh import Mesh
 from shardviz.axes.plan import Plan
+from shardviz.axes.products import convolution, einsum, elementwise, matmul
+from shardviz.axes.rearrangements import (
+    concatenate,
+    gather,
+    pad,
+    reduce,
+    reshape,
+    reverse,
+    slice,
+    sort,
+    transpose,
+)
 from shardviz.axes.report import Reshard, Tiles
 from shardviz.axes.rule import Rule
+from shardviz.axes.run import Run
 from shardviz.axes.sharding import Sharding
 
 __all__ = [
@@ -25,12 +38,26 @@ __all__ = [
     "Plan",
     "Reshard",
     "Rule",
+    "Run",
     "Sharding",
     "Tiles",
     "as_mesh",
     "as_rule",
     "as_sharding",
+    "concatenate",
+    "convolution",
+    "einsum",
+    "elementwise",
+    "gather",
+    "matmul",
+    "pad",
+    "reduce",
+    "reshape",
     "reshard_plan",
     "resolve",
+    "reverse",
+    "slice",
+    "sort",
     "tiles",
+    "transpose",
 ]

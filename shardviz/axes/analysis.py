@@ -53,7 +53,7 @@ def resolve(
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
         raise unknown("strategy", strategy, STRATEGIES)
     rule = _named(as_rule(rule), op)
-    operands = _one_each(operands, len(rule.operands), "operands", "operand")
+    operands = _one_each(_with_scalars(operands, rule), len(rule.operands), "operands", "operand")
     results = _one_each(results, len(rule.results), "results", "result")
     problem = _problem(rule, mesh, [*operands, *results], _shapes(rule, shapes), dtype)
     choice = STRATEGIES[strategy](problem)
@@ -108,6 +108,13 @@ def _named(rule: Rule, op: str | None) -> Rule:
     if not isinstance(op, str) or not op:
         raise InputError(f'op is a name, such as "reshape", not {op!r}.')
     return replace(rule, _op=op)
+
+
+def _with_scalars(operands: Any, rule: Rule) -> Any:
+    """Scalars at the end, such as a reduce's initial value, may be left out."""
+    if type(operands) in (list, tuple) and not any(rule.operands[len(operands) :]):
+        return [*operands, *[None] * (len(rule.operands) - len(operands))]
+    return operands
 
 
 def _one_each(values: Any, count: int, argument: str, noun: str) -> list[Any]:

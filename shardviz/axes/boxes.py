@@ -28,6 +28,13 @@ class Boxes(NamedTuple):
         """One rank's box, shaped to be compared with every rank's."""
         return Boxes(self.starts[:, [rank]], self.stops[:, [rank]])
 
+    def inside(self, outer: "Boxes") -> tuple[slice, ...]:
+        """The index of one rank's box in a tile that holds it."""
+        if not self.sizes().all():
+            # An empty box may lie anywhere, but keeps its shape.
+            return Boxes(self.starts * 0, self.stops - self.starts).slices(0)
+        return Boxes(self.starts - outer.starts, self.stops - outer.starts).slices(0)
+
     def slices(self, rank: int) -> tuple[slice, ...]:
         return tuple(map(slice, self.starts[:, rank].tolist(), self.stops[:, rank].tolist()))
 

@@ -1,7 +1,8 @@
 """What is worth knowing about a plan or a tensor, with the evidence and the cure."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from shardviz.axes.advice import Suggestion
 from shardviz.axes.mesh import all_axes
@@ -70,6 +71,24 @@ def of_plan(
             "warning",
             "The search stopped before it had ruled out every cheaper assignment. This one moves "
             "no more than Shardy's. Try the op on a mesh with smaller axes.",
+        )
+
+
+def of_run(tensors: Iterable[Mapping[str, Any]], skipped: str | None) -> Iterator[Finding]:
+    for row in tensors:
+        if row["max_error"] or row["moved_bytes"] != row["planned_bytes"]:
+            yield Finding(
+                "run-differs",
+                "error",
+                f"For {row['tensor']} the ranks sent {row['moved_bytes']:,} bytes of a planned "
+                f"{row['planned_bytes']:,}, with errors of up to {row['max_error']:g}. This is a "
+                "fault in shardviz or in the back end: please report it with the plan.",
+            )
+    if skipped:
+        yield Finding(
+            "op-not-run",
+            "info",
+            f"Each reshard was run and checked, but not the op between them, as {skipped}.",
         )
 
 

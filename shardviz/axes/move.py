@@ -50,6 +50,11 @@ class Move:
         """Axes along which whole values become pending sums; other ranks there hold zeros."""
         return without(self.target.unreduced, self.source.unreduced)
 
+    @property
+    def copied_axes(self) -> Axes:
+        """The unreducing axes along which the source is replicated."""
+        return without(self.unreducing_axes, tiling_axes(self.source))
+
     @cached_property
     def scattered(self) -> Sharding | None:
         """Where a reduce-scatter leaves the tensor; None if there is none."""

@@ -116,23 +116,20 @@ class Moving(Computed):
         return traffic_frame(traffic_table(self._moves.values(), self.mesh.size))
 
     def _compare(self, other: Self) -> Comparison:
-        before, after = self.moved_bytes, other.moved_bytes
-        headline = f"Both move {byte_size(before)}"
-        if before != after:
-            verb = "falls" if after < before else "rises"
-            headline = f"Traffic {verb} from {byte_size(before)} to {byte_size(after)}"
-        sides = [
-            report.reshards.set_index("tensor")[["moved_bytes", "pattern"]].set_axis(names, axis=1)
-            for report, names in (
-                (self, ["before", "pattern_before"]),
-                (other, ["after", "pattern_after"]),
-            )
-        ]
-        joined = sides[0].join(sides[1], how="outer").reset_index()
-        table = joined[["tensor", "before", "after", "pattern_before", "pattern_after"]]
-        return Comparison(
-            headline, {"reshards": table}, other.origin, title="Bytes moved", unit="bytes"
-        )
+        return compare_traffic(self, other)
+
+
+def compare_traffic(first: Moving | Run, second: Moving | Run) -> Comparison:
+    before, after = first.moved_bytes, second.moved_bytes
+    headline = f"Both move {byte_size(before)}"
+    if before != after:
+        verb = "falls" if after < before else "rises"
+        headline = f"Traffic {verb} from {byte_size(before)} to {byte_size(after)}"
+    old, new = (report.reshards.set_index("tensor") for report in (first, second))
+    columns = {"before": old["moved_bytes"], "after": new["moved_bytes"]}
+    columns |= {"pattern_before": old["pattern"], "pattern_after": new["pattern"]}
+    table = {"reshards": frame(columns).reset_index()}
+    return Comparison(headline, table, second.origin, title="Bytes moved", unit="bytes")
 
 
 def storable(count: int) -> int | float:
@@ -148,7 +145,7 @@ class Reshard(Moving):
     'An all-gather of this 8×8 tensor moves 768 B, and a rank holds up to 320 B'
     """
 
-    kind = "reshard"
+    kind = "axes-reshard"
     view = "shardviz.axes.view:ReshardView"
     _frame_names = ("reshards", "loads")
 
@@ -172,7 +169,7 @@ class Reshard(Moving):
         """Move real tiles between as many ranks as the mesh has, and check each new tile."""
         from shardviz.axes.run import run_moves
 
-        return run_moves(self._moves, None, ranks=ranks)
+        return run_moves(self._moves, None, (), ranks=ranks)
 
     @cached_property
     def _facts(self) -> facts.Facts:  # type: ignore[override]
@@ -211,7 +208,7 @@ class Tiles(Computed):
     [2, 3]
     """
 
-    kind = "tiles"
+    kind = "axes-tiles"
     view = "shardviz.axes.view:TilesView"
     _frame_names = ("tiles",)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardviz.axes.limits import MAX_ELEMENTS, MAX_NDIM, check_limit
 from shardviz.axes.mesh import whole_number
-from shardviz.axes.rule import Rule, Shape, dims_text, product_shapes, tensor_names
+from shardviz.axes.rule import PASS_THROUGH, Rule, Shape, dims_text, product_shapes, tensor_names
 from shardviz.axes.sharding import Sharding
 from shardviz.errors import InputError, unknown
 
@@ -71,7 +71,8 @@ def check_fits_rule(rule: Rule, shapes: Sequence[Shape]) -> None:
                 f"{shape}. Give each dim one length."
             )
         for dim, (factors, product, length) in enumerate(zip(dims, products, shape, strict=True)):
-            if len(factors) > 1 and length != product:
+            plain = all(rule.kinds[factor] == PASS_THROUGH for factor in factors)
+            if plain and len(factors) > 1 and length != product:
                 sizes = " × ".join(str(rule.sizes[factor]) for factor in factors)
                 raise InputError(
                     f"Dim {dim} of {name} has length {length}, but its factors make {sizes} = "
