@@ -90,7 +90,7 @@ def _on_ranks(before: SplitReport, after: SplitReport) -> Differences | None:
     found = {}
     for name in results[0]:
         moves, columns = zip(*(result[name] for result in results), strict=True)
-        found[name] = sum(moves), tuple(map(np.concatenate, zip(*columns, strict=True)))
+        found[name] = np.sum(moves, axis=0), tuple(map(np.concatenate, zip(*columns, strict=True)))
     return found
 
 

@@ -74,7 +74,8 @@ def split_findings(report: SplitReport) -> Iterator[Finding]:
 def _conflicts(report: SplitReport) -> Iterator[Finding]:
     is_sorted = report._facts["method"] == "sorted"
     if report.conflict_count:
-        first = report.conflicts.iloc[0]
+        rows = report.conflicts.head(1000).to_dict("records")
+        first = next((row for row in rows if "train" in row["splits"]), rows[0])
         cause = (
             "Each rank cuts its own hashes in its own place. Use method='gigl' or 'stable'."
             if is_sorted

@@ -49,7 +49,9 @@ class Ids:
     def of_column(cls, column: IdColumn) -> Ids:
         if not isinstance(column.values, np.ndarray):
             return cls(column.values)
-        return cls(torch.from_numpy(np.require(column.values, requirements="CW")), column.unsigned)
+        return cls(
+            torch.from_numpy(np.require(column.values, requirements=["C", "W"])), column.unsigned
+        )
 
     def __len__(self) -> int:
         return len(self.values)

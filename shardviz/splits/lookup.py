@@ -54,7 +54,7 @@ def locate(report: SplitReport, values: Any, node_type: str, ask: bool = True) -
     if not is_certain and claims.keys() != set(nodes) and ask and can_ask_ranks(report):
         asked = report.rerun(focus={node_type: nodes})
         claims, is_certain = _claims(asked, node_type, nodes), True
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for node, (split, hashed) in zip(nodes, _by_rule(report, ids, node_type), strict=True):
         if node in claims:
             ranks, splits, hashes = map(list, zip(*claims[node], strict=True))

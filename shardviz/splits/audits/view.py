@@ -1,6 +1,7 @@
 """The view of an audit."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import pandas as pd
@@ -52,8 +53,8 @@ class AuditView(View[AuditReport]):
     def blocks(self, state: State) -> Sequence[Block]:
         name = state.get("type", self._types[0])
         return [
-            *self._offenders(name, most=8),
             *self._overlaps(name),
+            *self._offenders(name, most=6),
             *self._sizes(name, state["rank"]),
             *sizes.classes(self.report.classes, name),
         ]
@@ -78,7 +79,10 @@ class AuditView(View[AuditReport]):
     def _sizes(self, name: str, rank: int | None) -> list[Block]:
         rows, facts = self._of_type("counts", name), self.report._facts
         counts = {one: rows["items"][rows["split"] == one].to_numpy() for one in facts["splits"]}
-        return [sizes.rank_sizes(counts, rank, facts["item"])] if counts else []
+        if not counts:
+            return []
+        note = "" if facts["is_divided"] else "As dealt out in slices; a PerRank sets who has what."
+        return [replace(sizes.rank_sizes(counts, rank, facts["item"]), note=note)]
 
     def _overlaps(self, name: str) -> list[Block]:
         rows = self._of_type("overlaps", name)
@@ -107,8 +111,10 @@ class AuditView(View[AuditReport]):
             where = sides(row["ranks"], splits, hues)
         else:
             where = markup.join(
-                markup.chip(shorten(one), hues[one]) for one in dict.fromkeys(splits)
+                markup.chip(shorten(one), hues[one]) for one in hues if one in splits
             )
         return (
-            markup.join([where, markup.faint("as its reverse")]) if row.get("reversed") else where
+            markup.join([where, markup.faint("(one has the reverse)")])
+            if row.get("reversed")
+            else where
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from shardviz.errors import InputError
@@ -38,7 +39,7 @@ class Piece:
     def listings(self) -> Iterator[tuple[Listing, int | None]]:
         """Each listing, with the number of rows that it is a slice of."""
         content = self.content() if callable(self.content) else self.content
-        return zip(content, self.rows or [None] * len(content), strict=True)
+        return zip_longest(content, self.rows)
 
 
 Read = tuple[Any, Callable[[Any], Sequence[Listing]]]  # an argument, and how to read it

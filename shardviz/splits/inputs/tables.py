@@ -87,10 +87,7 @@ def aligned(columns: Sequence[IdColumn]) -> Batch:
     missing = sum(column.missing for column in columns)
     if all(column.lengths is None for column in columns):
         return Batch(ids, len(ids[0]), missing)
-    lengths = [
-        np.ones(len(values), np.int64) if column.lengths is None else np.int64(column.lengths)
-        for column, values in zip(columns, ids, strict=True)
-    ]
+    lengths = [column.row_lengths() for column in columns]
     entries = np.prod(lengths, axis=0)
     row_of = np.repeat(np.arange(len(entries)), entries)
     within = np.arange(len(row_of)) - (entries.cumsum() - entries)[row_of]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardviz.collectives import all_gather, rank_and_size, together
 from shardviz.collectives.groups import Group
-from shardviz.splits.arrays import joined, order
+from shardviz.splits.arrays import joined, order, where
 from shardviz.splits.hashing import Extent, Hashed, widest
 from shardviz.splits.on_rank.names import Names
 from shardviz.splits.on_rank.owners import MOST_LISTED, Meeting, Owners, in_several
@@ -88,6 +88,11 @@ class Ledger:
 
     def conflicts(self) -> Tensor:
         return self.nodes[in_several(self.masks)]
+
+    def telling_conflicts(self, most: int) -> Tensor:
+        """A few conflicts, first those in train, whose harm is the plainest."""
+        rows = where(in_several(self.masks))
+        return self.nodes[rows[order(~self.masks[rows] & 1)[:most]]]
 
     def summary(self, names: Names) -> dict[str, Any]:
         """On every rank: what it sends to the report."""

@@ -51,7 +51,7 @@ def survey(pieces: Sequence[Piece], study: Study, *, group: Group) -> dict[str, 
 def _seeds(reading: Reading, ledgers: dict[str, Ledger]) -> list[Node]:
     """Where the picture of the graph starts: at the nodes asked about, or else at conflicts."""
     most = max(1, MOST_SEEDS // max(1, len(ledgers)))
-    mine = {name: ledger.conflicts()[:most].tolist() for name, ledger in ledgers.items()}
+    mine = {name: ledger.telling_conflicts(most).tolist() for name, ledger in ledgers.items()}
     asked = {name: reading.focus(name)[:MOST_SEEDS].tolist() for name in ledgers}
     conflicts, focuses = zip(*all_gather((mine, asked), reading.group), strict=True)
     parts = focuses[:1] if any(focuses[0].values()) else conflicts
@@ -70,7 +70,7 @@ def _keys_of(nodes: Sequence[Node], node_type: str, device: torch.device) -> Ten
 
 
 def _spelled(reading: Reading, nodes: Sequence[Node]) -> dict[Node, Any]:
-    spelled = {}
+    spelled: dict[Node, Any] = {}
     for name, names in reading.names.items():
         keys = _keys_of(nodes, name, reading.device)
         ids = names.spell(keys, reading.group).tolist()

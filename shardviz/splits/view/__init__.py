@@ -58,8 +58,8 @@ class SplitView(View[SplitReport]):
         return [
             *found,
             verdicts.story(sample),
+            cuts.whole_line(sample, rank),
             *cuts.close_ups(sample, rank),
-            *cuts.whole_line(sample, rank),
             verdicts.table(sample),
             sizes.rank_sizes(sample.counts, rank, sample.noun),
             *around._graph.panels(rank, None if node is None else (sample.type, str(node))),

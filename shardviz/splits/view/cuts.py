@@ -1,11 +1,24 @@
 """Each rank's nodes along the hash line, and where the rank cuts it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from shardviz.display import Axis, Band, Bars, Boxes, Lines, Mark, Panel, Pick, Points, palette
+from shardviz.display import (
+    Axis,
+    Band,
+    Bars,
+    Boxes,
+    Lines,
+    Mark,
+    Panel,
+    Pick,
+    Points,
+    palette,
+    shorten,
+)
 from shardviz.display.charts import name_axis
 from shardviz.splits.rule import SPLITS
 from shardviz.splits.view.sample import Sample
@@ -15,7 +28,7 @@ MOST_ROWS = 12
 MOST_CARD_ROWS = 8
 MOST_CLOSE_NODES = 32
 MOST_LINE_NODES = 200
-POSITION = "a node's hash, from the least (0%) to the greatest (100%)"
+POSITION = "a node's hash, a fixed scramble of its id, as a share of the range"
 
 
 def _rows(sample: Sample, rank: int | None, most: int) -> list[int]:
@@ -84,13 +97,29 @@ def _dots(sample: Sample, rows: Sequence[int], nodes: Sequence[Any], close: bool
     return marks
 
 
+def _example(sample: Sample, rows: Sequence[int], low: float, high: float) -> list[Mark]:
+    """Ring and name the node that the opening sentence speaks of."""
+    for node in sample.examples[:1]:
+        claims = sample.claims[node]
+        x, y = claims[0].place, [rows.index(one.rank) for one in claims if one.rank in rows]
+        if y and low <= x <= high:
+            rings = Points([x] * len(y), y, colour=palette.INK, symbol="circle-open", size=16)
+            name = [f"{sample.noun} {shorten(str(node), 16)}"]
+            return [rings, Points([x], [-0.85], size=0, text=name, text_position="middle center")]
+    return []
+
+
 def _panel(
-    title: str, marks: list[Mark], rows: list[int], rank: int, x: Axis, step: int, **options: Any
+    title: str, marks: list[Mark], rows: list[int], rank: int, x: Axis, close: bool, **options: Any
 ) -> Panel:
+    step, headroom = (32 if len(rows) <= 6 else 20, 0.7) if close else (17, 0)
     if len(rows) > 1:
         marks.append(Band(y=(rows.index(rank) - 0.5, rows.index(rank) + 0.5)))
     y = name_axis([f"rank {one}" for one in rows])
-    return Panel(title, marks, x=x, y=y, height=58 + step * len(rows), **options)
+    y = replace(y, range=(-0.5 - headroom, len(rows) - 0.5))
+    return Panel(
+        title, marks, x=x, y=y, height=58 + round(step * (len(rows) + headroom)), **options
+    )
 
 
 def _boundaries(sample: Sample) -> list[tuple[str, int, float, float]]:
@@ -116,11 +145,11 @@ def close_ups(sample: Sample, rank: int) -> list[Panel]:
     for sides, index, low, high in boundaries:
         nodes = sample.between(low, high, MOST_CLOSE_NODES)
         marks = _strips(sample, rows, low, high) + _dots(sample, rows, nodes, close=True)
-        note = f"{_verdict(sample, index)} Each column of dots is one sampled node."
+        marks += _example(sample, rows, low, high)
+        note = f"A column of dots is one node. {_verdict(sample, index)}"
         x = Axis("hash", range=(low, high), unit="percent", grid=False)
-        step = 32 if len(rows) <= 6 else 20
         title, wide = f"Where each rank cuts {sides}", len(boundaries) == 1
-        panels.append(_panel(title, marks, rows, rank, x, step, note=note, wide=wide))
+        panels.append(_panel(title, marks, rows, rank, x, close=True, note=note, wide=wide))
     return panels
 
 
@@ -129,10 +158,10 @@ def _verdict(sample: Sample, index: int) -> str:
         return "Only one rank has nodes."
     if len(np.unique(sample.cuts[sample.holders, index])) == 1:
         return "The cuts line up, so no node can fall between them."
-    return "The cuts differ, so a shared node that falls between them is in both splits."
+    return "The cuts differ, so nodes between them can be in both splits."
 
 
-def whole_line(sample: Sample, rank: int) -> list[Panel]:
+def whole_line(sample: Sample, rank: int) -> Panel:
     rows, nodes = _rows(sample, rank, MOST_ROWS), sample.between(0, 1, MOST_LINE_NODES)
     marks = _strips(sample, rows, -0.01, 1.01) + _dots(sample, rows, nodes, close=False)
     note = f"{len(nodes):,} of {sample.about['nodes']:,} {sample.noun}s.{_left_out(sample, rows)}"
@@ -140,11 +169,20 @@ def whole_line(sample: Sample, rank: int) -> list[Panel]:
         low, high = np.array([boundary[2:] for boundary in boundaries]).T
         top, foot = np.full_like(low, -0.5), np.full_like(low, len(rows) - 0.5)
         frames = Boxes(
-            low, high, top, foot, name="enlarged above", filled=False, outline=palette.MUTED
+            low, high, top, foot, name="enlarged below", filled=False, outline=palette.MUTED
         )
         marks.insert(0, frames)
     x = Axis(POSITION, range=(-0.01, 1.01), unit="percent", grid=False)
-    return [_panel("The whole hash line", marks, rows, rank, x, 17, note=note, wide=True)]
+    return _panel(
+        "Each rank's nodes, in the order of their hashes",
+        marks,
+        rows,
+        rank,
+        x,
+        close=False,
+        note=note,
+        wide=True,
+    )
 
 
 def on_card(sample: Sample) -> list[Panel]:

@@ -10,7 +10,9 @@ from shardviz.errors import InputError
 from shardviz.splits.findings import noun
 from shardviz.splits.lookup import members_of
 from shardviz.splits.report import SplitReport
-from shardviz.splits.rule import SPLITS
+from shardviz.splits.rule import HASH_END, SPLITS
+
+MOST_EXAMPLES = 6
 
 
 class Claim(NamedTuple):
@@ -32,11 +34,18 @@ class Sample:
         counts = report.counts[report.counts["type"] == node_type]
         self.counts = {split: counts[split].to_numpy() for split in SPLITS}
         self.holders = np.flatnonzero(sum(self.counts.values()))
+        self._start, self._length = self._line()
         self.windows = [one and tuple(map(self.place, one)) for one in self.about["windows"]]
 
+    def _line(self) -> tuple[int, int]:
+        """The hash at 0% and the hashes in 100%, so that a rule's cuts fall on its fractions."""
+        method, (least, greatest) = self.report._facts["method"], self.about["extent"]
+        if method == "stable":
+            return 0, HASH_END
+        return least, max(1, greatest if method == "gigl" and least >= 0 else greatest - least)
+
     def place(self, hashed: int) -> float:
-        least, greatest = self.about["extent"]
-        return (hashed - least) / max(1, greatest - least)
+        return (hashed - self._start) / self._length
 
     @cached_property
     def cuts(self) -> np.ndarray:
@@ -45,8 +54,7 @@ class Sample:
         rows = self.report.thresholds[self.report.thresholds["type"] == self.type]
         for index, name in enumerate(("val_hash", "test_hash")):
             hashes = rows[name].to_numpy(object, na_value=None)
-            # Half a step early, so that the first node of a split lies inside it.
-            early = self.place(self.about["extent"][0] + 1) / 2
+            early = 0.5 / self._length  # so that the first node of a split lies inside it
             places = [np.inf if one is None else self.place(one) - early for one in hashes]
             cuts[rows["rank"], index] = places
         return cuts
@@ -70,15 +78,10 @@ class Sample:
         return np.array([claims[0].place for claims in self.claims.values()])
 
     def between(self, low: float, high: float, most: int) -> list[Any]:
-        """Up to `most` nodes from all over a stretch of the line, with a leak if it has one."""
+        """Up to `most` nodes from all over a stretch of the line, and any example in it."""
         inside = self.nodes[self.places.searchsorted(low) : self.places.searchsorted(high, "right")]
         chosen = inside[:: max(1, -(-len(inside) // most))]
-        leaks = [node for node in inside if node in self.leaks]
-        return chosen + leaks[:1] * self.leaks.isdisjoint(chosen)
-
-    @cached_property
-    def leaks(self) -> set[Any]:
-        return {node for node, claims in self.claims.items() if is_leak(claims)}
+        return list(dict.fromkeys(chosen + [node for node in self.examples if node in inside]))
 
     @cached_property
     def examples(self) -> list[Any]:
@@ -87,9 +90,13 @@ class Sample:
         shared = np.array([len(claims) > 1 for claims in self.claims.values()], bool)
         gaps = [abs(self.places - sum(window) / 2) for window in self.windows if window]
         nearest = np.argsort(np.min(gaps, axis=0) if gaps else self.places, kind="stable")
-        leaks = [node for node in self.nodes if node in self.leaks]
-        others = [self.nodes[at] for at in nearest[shared[nearest]][:16]]
-        return [node for node in dict.fromkeys(seeds + leaks[:16] + others) if node in self.claims]
+        leaks = [node for node, claims in self.claims.items() if is_leak(claims)]
+        others = [self.nodes[at] for at in nearest[shared[nearest]][:MOST_EXAMPLES]]
+        return [
+            node
+            for node in dict.fromkeys(seeds + leaks[:MOST_EXAMPLES] + others)
+            if node in self.claims
+        ]
 
     def parsed(self, text: str) -> Any:
         """An id as the user typed it."""

@@ -63,7 +63,7 @@ def classes(frame: pd.DataFrame, node_type: str) -> list[Panel]:
         )
         for index, (split, colour) in enumerate(colours(splits).items())
     ]
-    note = "Each bar ends with the class's number of nodes."
+    note = "Shares of each class, then its total."
     if len(totals) > len(shown):
         note += (
             f" Showing {len(shown)} of {len(totals):,}: any that a split lacks, then the largest."
