@@ -9,7 +9,7 @@ from typing import Any
 from shardviz.runtime import handshake
 from shardviz.runtime.wire import Channel
 
-MAX_UNPROVEN = 256  # connections in mid-handshake; past this the oldest makes room
+MAX_STRANGERS = 256  # in mid-handshake, beyond the expected callers; then the oldest makes room
 
 
 class Listener:
@@ -19,15 +19,20 @@ class Listener:
     """
 
     def __init__(
-        self, host: str, port: int, token: str, admit: Callable[[Channel, dict[str, Any]], None]
+        self,
+        address: tuple[str, int],
+        token: str,
+        admit: Callable[[Channel, dict[str, Any]], None],
+        expected: int,
     ) -> None:
-        family, *_, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
         self._server = socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
         self._server.settimeout(1.0)  # not every system wakes `accept` when the socket is closed
         self.address: tuple[str, int] = self._server.getsockname()[:2]
         self.turned_away = 0
         self._token = token
         self._admit = admit
+        self._expected = expected
         self._unproven: list[socket.socket] = []
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name="shardviz-listener", daemon=True).start()
@@ -48,7 +53,7 @@ class Listener:
                 self._closed.wait(0.1)
                 continue
             self._unproven.append(sock)
-            for oldest in self._unproven[:-MAX_UNPROVEN]:
+            for oldest in self._unproven[: -(self._expected + MAX_STRANGERS)]:
                 _hang_up(oldest)
             threading.Thread(target=self._greet, args=(sock,), daemon=True).start()
 

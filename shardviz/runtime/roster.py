@@ -43,7 +43,7 @@ class Roster:
         self.arrived = threading.Event()
         self._lock = threading.RLock()  # the listener's threads fill seats
         self.is_closed = False
-        self.listener = Listener(host, port, self.token, self._admit)
+        self.listener = Listener((host, port), self.token, self._admit, size)
 
     def summon(self) -> None:
         """Do what can be done from here to get the missing supervisors."""

@@ -32,6 +32,7 @@ MODULES = (
     "numpy.random",
     "pandas",
     "pyarrow",
+    "pyarrow.pandas_compat",
     "shardviz.collectives",
     "shardviz.io",
     "shardviz.axes.on_rank",

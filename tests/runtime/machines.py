@@ -19,6 +19,7 @@ class Loopback:
     """Each machine is a torchrun agent on this one."""
 
     address = "127.0.0.1"
+    variables = (("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0"),)
 
     def __init__(self, folder):
         self._folder = folder
@@ -33,6 +34,7 @@ class Loopback:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         env = {**os.environ, "PATH": path, "TMPDIR": str(folder)}
         env["PYTHONPATH"] = str(Path(__file__).parents[2])  # for the tests' functions
+        env.update(self.variables)
         with open(folder / "log", "w") as log:
             words = [*self._entering(machine), "sh", "-c", f"exec {command}"]
             agent = subprocess.Popen(words, cwd=folder, env=env, stdout=log, stderr=log)
@@ -66,6 +68,7 @@ class Namespaces(Loopback):
     """The notebook's side has a namespace too, so no packet can leave, and none needs undoing."""
 
     address = "10.77.0.1"
+    variables = ()
 
     def __init__(self, folder):
         super().__init__(folder)

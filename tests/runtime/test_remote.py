@@ -226,7 +226,7 @@ def test_nothing_is_unpickled_from_a_notebook_without_the_token(home):
 
 def test_silent_callers_hold_up_no_ranks(cluster, monkeypatch):
     monkeypatch.setattr(handshake, "PATIENCE", 3600)
-    monkeypatch.setattr(listener, "MAX_UNPROVEN", 8)
+    monkeypatch.setattr(listener, "MAX_STRANGERS", 4)
     with contextlib.ExitStack() as stack:
         for _ in range(20):
             stack.enter_context(socket.create_connection(address_of(cluster)))

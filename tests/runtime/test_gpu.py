@@ -1,0 +1,126 @@
+"""`device="cuda"`. Only the refusals run without a GPU."""
+
+import os
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardviz as sv
+from shardviz.runtime import world
+from shardviz.runtime.crew import choose_backend
+from tests.runtime.helpers import die, fail, hang
+
+
+def test_cuda_without_a_gpu_is_refused():
+    code = "import shardviz; shardviz.Cluster(2, device='cuda')"
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert "InputError: device='cuda' was asked for, but torch" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("device", "cards", "backend"),
+    [("cuda", "ab", "nccl"), ("cuda", "a", "nccl"), ("cuda", "aba", "gloo"), ("cpu", "a", "gloo")],
+)
+def test_nccl_needs_a_card_for_each_rank(device, cards, backend):
+    assert choose_backend(device, list(cards)) == backend
+
+
+def pose_as_own_machine():
+    """NCCL then accepts several ranks on one card, and joins them through sockets."""
+    os.environ.update(NCCL_HOSTID=f"host{dist.get_rank()}", NCCL_IB_DISABLE="1")
+    world.leave()  # the next call forms a new group
+
+
+@pytest.fixture(scope="module")
+def _one_card():
+    """Four ranks on one card, started by a process that has used CUDA itself."""
+    torch.ones(1, device="cuda")
+    with pytest.MonkeyPatch.context() as patch:
+        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        patch.setenv("CUDA_VISIBLE_DEVICES", first)
+        cluster = sv.Cluster(4, device="cuda")
+    with cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["gloo", "nccl"])
+def gpus(request, _one_card):
+    _one_card.timeout = 200
+    _one_card.restart()
+    if request.param == "nccl":
+        _one_card.run(pose_as_own_machine)
+    _one_card.run(int)
+    assert _one_card.backend == request.param
+    return _one_card
+
+
+def sum_on_gpu(fault=int):
+    if dist.get_rank() == 2:
+        fault()
+    total = torch.tensor([dist.get_rank()], device="cuda")
+    dist.all_reduce(total)
+    return int(total)
+
+
+@pytest.mark.gpu
+def test_collectives_keep_tensors_on_the_card(gpus):
+    def work():
+        mine = torch.full((dist.get_rank() + 1,), 2, dtype=torch.int16, device="cuda")
+        results = [
+            *sv.collectives.all_gather(mine),
+            sv.collectives.broadcast(mine, src=1),
+            sv.collectives.all_reduce(mine[:1], "product"),
+        ]
+        return [(one.is_cuda, one.tolist()) for one in results], sv.collectives.all_gather("é")
+
+    values = [[2], [2] * 2, [2] * 3, [2] * 4, [2] * 2, [16]]
+    assert gpus.run(work) == [([(True, value) for value in values], ["é"] * 4)] * 4
+
+
+@pytest.mark.gpu
+def test_a_cuda_tensor_arrives_on_the_ranks_card_and_returns_to_the_cpu(gpus):
+    back = gpus.run(lambda tensor: (tensor.is_cuda, tensor + 1), torch.ones(3, device="cuda"))
+    assert [(on_gpu, t.is_cuda, t.tolist()) for on_gpu, t in back] == [(True, False, [2] * 3)] * 4
+
+
+@pytest.mark.gpu
+def test_analyses_run_on_the_card_and_give_the_cpus_numbers(gpus, cluster):
+    log, tables = sv.datasets.click_log(20_000), sv.datasets.click_tables()
+    edges, _ = sv.datasets.community_graph()
+    move = sv.axes.reshard_plan((64, 64), ("x", None), (None, "x"), mesh={"x": 4})
+    for analyze, frame in [
+        (lambda ranks: sv.buckets.analyze(log, tables, ranks=ranks), "loads"),
+        (lambda ranks: sv.splits.analyze(edges, ranks=ranks), "counts"),
+        (lambda ranks: move.run(ranks=ranks), "traffic"),
+    ]:
+        gpus.run(torch.cuda.reset_peak_memory_stats)
+        report = analyze(gpus)
+        assert (report.origin.backend, report.origin.device) == (gpus.backend, "cuda")
+        assert all(
+            gpus.run(lambda: torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated())
+        )
+        pd.testing.assert_frame_equal(getattr(report, frame), getattr(analyze(cluster), frame))
+
+
+@pytest.mark.gpu
+def test_status_shows_the_cards(gpus):
+    assert gpus.run(sum_on_gpu) == [6] * 4
+    status = gpus.status()
+    assert set(status.ranks["device"]) == {"cuda:0"} and (status.ranks["gpu_memory"] > 0).all()
+    assert ("gpus-shared" in [one.code for one in status.findings]) == (gpus.backend == "gloo")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [fail, die, hang])
+def test_a_fault_in_a_cuda_collective_is_survived(gpus, fault):
+    gpus.run(sum_on_gpu)
+    gpus.timeout = 5 if fault is hang else 200
+    with pytest.raises(sv.RankError, match="Rank 2"):
+        gpus.run(sum_on_gpu, fault)
+    gpus.timeout = 200
+    assert gpus.run(sum_on_gpu) == [6] * 4
