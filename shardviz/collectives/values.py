@@ -30,7 +30,7 @@ def broadcast(
     >>> sv.collectives.broadcast(0.1)
     0.1
 
-    `src` counts within `group`. Only that rank needs a value; it may be any that `all_gather` takes.
+    `src` counts within `group`. Only that rank needs a value, of any kind that `all_gather` takes.
     """
     rank, size = rank_and_size(group)
     is_rank = isinstance(src, Integral) and 0 <= src < size

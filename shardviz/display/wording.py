@@ -56,12 +56,17 @@ def shorten(name: str, width: int = 32) -> str:
     >>> shorten("embeddings.user_history.item_id", 15)
     'embeddi…item_id'
     """
-    if len(name) <= width and sum(map(_columns, name)) <= width:
+    if len(name) <= width and text_width(name) <= width:
         return name
     half = (width - 1) // 2
     head = sum(used <= half for used in accumulate(map(_columns, name[:half])))
     tail = sum(used <= half for used in accumulate(map(_columns, name[::-1][:half])))
     return f"{name[:head]}…{name[len(name) - tail :]}"
+
+
+def text_width(text: str) -> int:
+    """The columns that text takes in a terminal."""
+    return sum(map(_columns, text))
 
 
 def _columns(character: str) -> int:

@@ -1,0 +1,6 @@
+"""`python -m shardviz`."""
+
+from shardviz.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="shardviz")

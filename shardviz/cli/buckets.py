@@ -1,0 +1,116 @@
+"""`shardviz buckets`."""
+
+import dataclasses
+import json
+import re
+from typing import IO, Any
+
+import click
+
+import shardviz as sv
+from shardviz.cli import options
+from shardviz.cli.output import Output, with_output
+from shardviz.errors import InputError, unknown
+
+EXAMPLES = """\b
+Examples:
+  shardviz buckets ratings.csv
+  shardviz buckets ratings.csv --table movieId=193610,dim=64 \\
+      --table userId=10995116277760,kind=virtual,buckets=10
+  shardviz buckets 'logs/*.parquet' --tables tables.json --world-size 512 --max-imbalance 1.5
+"""
+
+
+@click.command("buckets", epilog=EXAMPLES, short_help="Which rank gets my embedding ids.")
+@click.argument("data", nargs=-1, required=True, type=options.INPUT)
+@click.option(
+    *("--table", "tables"),
+    multiple=True,
+    metavar="NAME=ROWS[,KEY=VALUE...]",
+    help="A table. The keys are kind, buckets, features (a+b), dim, dtype, pooled and boundaries "
+    "(0+10+99). Repeatable.",
+)
+@click.option(
+    *("--tables", "listing"),
+    type=click.File("rb"),
+    help="A JSON list of tables, each with a name, rows and any of those keys.",
+)
+@options.world_size
+@click.option("--batch-size", type=int, metavar="N", help="Rows a rank sends.  [default: 1024]")
+@click.option("--buckets", type=int, metavar="N", help="Try N buckets in each table that has some.")
+@click.option("--loads-only", is_flag=True, help="Skip unique ids, hot ids and remedies.")
+@click.option("--max-unique", type=int, metavar="N", help="Sample distinct ids past N of them.")
+@options.with_ranks
+@options.max_imbalance
+@with_output()
+@options.with_files
+def command(
+    output: Output,
+    files: options.Opener,
+    data: tuple[str, ...],
+    tables: tuple[str, ...],
+    listing: IO[bytes] | None,
+    max_imbalance: float | None,
+    **given: Any,
+) -> None:
+    """Route every id as TorchRec's row-wise sharding does, and count what each rank receives.
+
+    DATA is files, folders or globs. With no table given, each id column gets an ordinary one that
+    is just large enough.
+    """
+    described = [*(_listed(listing) if listing else []), *map(_described, tables)]
+    made = [_table(arguments) for arguments in described]
+    report = sv.buckets.analyze(files(data), made or None, **options.stated(given))
+    output.deliver(
+        [report],
+        advice=lambda report: "" if given["loads_only"] else _remedies(report),
+        max_imbalance=max_imbalance,
+    )
+
+
+def _remedies(report: "sv.buckets.BucketReport") -> str:
+    remedies = report.suggest()
+    return f"What would even the load, best first:\n{remedies!r}" if remedies else ""
+
+
+def _described(text: str) -> dict[str, Any]:
+    pairs = [[side.strip() for side in part.rpartition("=")[::2]] for part in text.split(",")]
+    if not all(key for key, _ in pairs):
+        raise InputError(
+            f"Cannot read --table {text!r}. Write NAME=ROWS and then any KEY=VALUE, as in "
+            "userId=1000,kind=virtual,buckets=10."
+        )
+    (name, rows), *others = pairs
+    return {"name": name, "rows": _number(rows), **{key: _value(key, v) for key, v in others}}
+
+
+def _number(text: str) -> int | str:
+    """Other text is left for `Table` to refuse."""
+    return int(text) if re.fullmatch(r"[0-9]{1,30}(_[0-9]{3}){0,9}", text) else text
+
+
+def _value(key: str, text: str) -> Any:
+    if key == "features":
+        return text.split("+")
+    if key == "boundaries":
+        return [*map(_number, text.split("+"))]
+    if key == "pooled" and text.lower() not in ("true", "false"):
+        raise unknown("value of pooled", text, ["true", "false"])
+    return text.lower() == "true" if key == "pooled" else _number(text)
+
+
+def _listed(file: IO[bytes]) -> list[dict[str, Any]]:
+    try:
+        listed = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file.name} is not JSON: {error}.") from None
+    if not (isinstance(listed, list) and listed and all(isinstance(one, dict) for one in listed)):
+        raise InputError(f'{file.name} must be a list such as [{{"name": "item", "rows": 1000}}].')
+    return listed
+
+
+def _table(arguments: dict[str, Any]) -> "sv.buckets.Table":
+    keys = [field.name for field in dataclasses.fields(sv.buckets.Table)]
+    for key in arguments.keys() - set(keys):
+        raise unknown("key of a table", key, keys)
+    return sv.buckets.Table(**{"name": None, "rows": None, **arguments})  # type: ignore[arg-type]

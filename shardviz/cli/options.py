@@ -1,0 +1,119 @@
+"""The options that several commands share."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import click
+
+import shardviz as sv
+
+Command = Callable[..., None]
+Opener = Callable[[Sequence[str]], Any]
+
+INPUT = click.Path()  # the reader, which also takes globs, says what is wrong with it
+
+
+def options(*each: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Several options as one decorator, in this order."""
+    return lambda command: functools.reduce(lambda inner, add: add(inner), reversed(each), command)
+
+
+def stated(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that were given, so that the defaults stay the library's."""
+    return {name: value for name, value in arguments.items() if value is not None and value != ()}
+
+
+def _at_least_one(context: click.Context, param: click.Parameter, value: float | None) -> Any:
+    if value is not None and not value >= 1:  # NaN too, which no imbalance would ever be over
+        raise click.BadParameter(f"{value:g} is not 1 or more. An even load has an imbalance of 1.")
+    return value
+
+
+max_imbalance = click.option(
+    "--max-imbalance",
+    type=float,
+    callback=_at_least_one,
+    metavar="RATIO",
+    help="Exit with 1 if a rank gets over RATIO times its share of a table's ids.",
+)
+world_size = click.option(
+    "--world-size", type=int, metavar="N", help="Ask about N ranks.  [default: those that work]"
+)
+compare = click.option("--compare", is_flag=True, help="Print what changes between two files.")
+
+
+def compared(make: Callable[[str], Any], paths: Sequence[str], compare: bool) -> list[Any]:
+    """A report for each path, or else the one that --compare asks for."""
+    if compare and len(paths) != 2:
+        raise click.UsageError(f"--compare takes two files, not {len(paths)}.")
+    reports = [make(path) for path in paths]
+    return [reports[0].compare(reports[1])] if compare else reports
+
+
+def with_ranks(command: Command) -> Command:
+    """Add the options that say who does the work. The command gets `ranks`."""
+
+    @options(
+        click.option(
+            "--ranks", default=4, metavar="N", help="Work on N local ranks.  [default: 4]"
+        ),
+        click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: cpu]"),
+        click.option("--timeout", type=float, metavar="SECONDS", help="[default: 600]"),
+    )
+    @functools.wraps(command)
+    def run(ranks: Any, device: str | None, timeout: float | None, **given: Any) -> None:
+        # A plain number starts its ranks only once the input has been checked.
+        if settings := stated({"device": device, "timeout": timeout}):
+            ranks = click.get_current_context().with_resource(sv.Cluster(ranks, **settings))
+        command(ranks=ranks, **given)
+
+    return run
+
+
+def with_files(command: Command) -> Command:
+    """Add the options of `sv.File`. The command gets `files`, which applies them to paths."""
+
+    @options(
+        click.option("--sep", help="What separates cells, such as ';', '::', tab or space."),
+        click.option("--header/--no-header", default=None, help="Whether the first row is names."),
+        click.option("--names", metavar="A,B,...", help="Column names for a file that has none."),
+        click.option("--skip-lines", type=int, metavar="N", help="Lines above the table."),
+        click.option("--encoding", help="Such as cp1251."),
+        click.option(
+            "--ids",
+            multiple=True,
+            metavar="[COLUMN=]KIND",
+            help="Read ids as integer, hex or text. Repeatable.",
+        ),
+        click.option("--missing", multiple=True, help="A text that means no id. Repeatable."),
+        click.option("--thousands", metavar="MARK", help="What groups digits: ',' or '.'."),
+    )
+    @functools.wraps(command)
+    def run(sep: str | None, header: Any, names: str | None, ids: Any, **given: Any) -> None:
+        if names is not None and header:
+            raise click.UsageError("--names is for a file with no header. Use --skip-lines 1.")
+        reading = stated(
+            {
+                "sep": {"tab": "\t", r"\t": "\t", "space": " "}.get(str(sep), sep),
+                "header": header if names is None else names.split(","),
+                "ids": _kinds(ids),
+                **{n: given.pop(n) for n in ("skip_lines", "encoding", "missing", "thousands")},
+            }
+        )
+
+        def files(paths: Sequence[str]) -> Any:
+            if not paths:
+                return None
+            return paths[0] if len(paths) == 1 and not reading else sv.File(list(paths), **reading)
+
+        command(files=files, **given)
+
+    return run
+
+
+def _kinds(given: Sequence[str]) -> str | dict[str, str] | None:
+    kinds = dict(text.rpartition("=")[::2] for text in given)
+    if "" in kinds and len(given) > 1:
+        raise click.UsageError("Give --ids one KIND for all columns, or COLUMN=KIND for each.")
+    return kinds.get("", kinds or None)

@@ -1,0 +1,156 @@
+"""What every command does with its reports: print them, write them, and judge them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shardviz.cli.exits import REACHED
+from shardviz.cli.options import Command, options
+from shardviz.cli.text import say, say_finding, say_table
+from shardviz.errors import InputError
+from shardviz.report import SEVERITIES, Report
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SUFFIX = ".shardviz"
+
+
+@dataclass(frozen=True)
+class Output:
+    html: Path | None
+    save: Path | None
+    as_json: bool
+    rows: int
+    fail_on: str | None
+
+    def deliver(
+        self,
+        reports: Sequence[Report],
+        *,
+        table: Callable[[Report], pd.DataFrame] = lambda report: report.summary,
+        advice: Callable[[Any], str] = lambda report: "",
+        max_imbalance: float | None = None,
+    ) -> None:
+        """Files are written whatever the verdict, so that a stopped pipeline leaves the cause."""
+        if self.as_json:
+            texts = ", ".join(report.to_json() for report in reports)
+            click.echo(texts if len(reports) == 1 else f"[{texts}]")
+        for at, report in enumerate([] if self.as_json else reports):
+            say("\n" * bool(at) + report.headline, bold=True)
+            say(f"{report.origin}.", dim=True)
+            say_table(table(report), self.rows)
+            if report.findings:
+                say()
+            for finding in report.findings:
+                say_finding(finding)
+            if words := advice(report):
+                say(f"\n{words}")
+        for path in self._write(reports):
+            say(f"Wrote {path}", err=True)
+        reasons = [reason for report in reports for reason in self._judge(report, max_imbalance)]
+        if reasons:
+            say("\n".join(reasons), err=True, fg="red")
+            click.get_current_context().exit(REACHED)
+
+    def _write(self, reports: Sequence[Report]) -> Iterator[Path]:
+        from shardviz.overview import dashboard
+
+        if self.save and len(reports) == 1:
+            yield reports[0].save(self.save)
+        elif self.save:
+            try:
+                self.save.mkdir(exist_ok=True)
+            except OSError as error:
+                raise InputError(
+                    f"Cannot make the folder {self.save}: {error.strerror}. For several reports, "
+                    "--save names a folder."
+                ) from None
+            for number, report in enumerate(reports, start=1):
+                yield report.save(self.save / f"{number}-{report.kind}{SUFFIX}")
+        if self.html:
+            page = reports[0] if len(reports) == 1 else dashboard(*reports)
+            yield page.to_html(self.html)
+
+    def _judge(self, report: Any, max_imbalance: float | None) -> Iterator[str]:
+        if max_imbalance is not None and getattr(report, "imbalance", 0) > max_imbalance:
+            yield f"The imbalance {report.imbalance:.6g} is over --max-imbalance {max_imbalance:g}."
+        if self.fail_on in SEVERITIES:
+            failing = SEVERITIES[: SEVERITIES.index(self.fail_on) + 1]
+            codes = [found.code for found in report.findings if found.severity in failing]
+            if codes:
+                yield f"--fail-on {self.fail_on} was reached by {', '.join(dict.fromkeys(codes))}."
+
+
+def with_output(*, html: str | None = None, fail_on: str = "never") -> Callable[[Command], Command]:
+    """Add the output's options to a command, which gets them as `output`."""
+
+    def decorate(command: Command) -> Command:
+        @options(
+            click.option(
+                "--html",
+                type=Target(dir_okay=False),
+                default=html,
+                show_default=True,
+                help="Write one offline page.",
+            ),
+            click.option(
+                "--save",
+                type=Target(),
+                help="Write the report for `show` or sv.load; several go into a folder.",
+            ),
+            click.option("--json", "as_json", is_flag=True, help="Print all of it as JSON."),
+            click.option(
+                "--rows",
+                type=click.IntRange(0),
+                default=30,
+                metavar="N",
+                help="Print at most N rows of a table; 0 is all.  [default: 30]",
+            ),
+            click.option(
+                "--fail-on",
+                type=click.Choice([*SEVERITIES, "never"], case_sensitive=False),
+                default=fail_on,
+                show_default=True,
+                help="Exit with 1 on a finding that is at least this severe.",
+            ),
+        )
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            _keep_inputs()
+            output = Output(**{field.name: given.pop(field.name) for field in fields(Output)})
+            command(output=output, **given)
+
+        return run
+
+    return decorate
+
+
+class Target(click.Path):
+    """A path to write. A wrong one is refused before the work, not after it."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        path = Path(str(super().convert(value, param, ctx))).expanduser()
+        if not path.parent.is_dir():
+            self.fail(f"The folder {path.parent} does not exist.", param, ctx)
+        return path
+
+
+def _keep_inputs() -> None:
+    """Refuse to write over a file that the same command names elsewhere."""
+    context = click.get_current_context()
+    named = []
+    for param in context.command.params:
+        value = context.params.get(str(param.name))
+        if isinstance(param.type, click.Path) and value:
+            paths = value if isinstance(value, tuple) else [value]
+            named += [(param, Path(path).expanduser().resolve()) for path in paths]
+    for param, path in named:
+        if isinstance(param.type, Target) and sum(path == other for _, other in named) > 1:
+            raise InputError(f"{param.opts[0]} would write over {path}. Choose another path.")

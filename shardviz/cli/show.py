@@ -1,0 +1,53 @@
+"""`shardviz show`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import shardviz as sv
+from shardviz.cli import options
+from shardviz.cli.output import Output, Target, with_output
+from shardviz.cli.text import say
+from shardviz.errors import InputError, unknown
+
+EXAMPLES = """\b
+Examples:
+  shardviz show loads.shardviz --html loads.html
+  shardviz show loads.shardviz --frame hot_ids --csv hot.csv
+  shardviz show monday.shardviz tuesday.shardviz --compare
+"""
+
+
+@click.command("show", epilog=EXAMPLES, short_help="Open saved reports, with no ranks and no data.")
+@click.argument("saved", nargs=-1, required=True, type=options.INPUT)
+@click.option("--frame", metavar="NAME", help="Print this table in place of the summary.")
+@click.option("--csv", type=Target(dir_okay=False), help="Write that table for a spreadsheet.")
+@options.compare
+@options.max_imbalance
+@with_output()
+def command(
+    output: Output,
+    saved: tuple[str, ...],
+    frame: str | None,
+    csv: Path | None,
+    compare: bool,
+    max_imbalance: float | None,
+) -> None:
+    """Print reports that --save or report.save() wrote. Several share one --html page."""
+    reports = options.compared(sv.load, saved, compare)
+    if max_imbalance is not None and not any(hasattr(one, "imbalance") for one in reports):
+        raise InputError("--max-imbalance judges reports of `buckets` only. Use --fail-on.")
+    for report in reports:
+        if frame is not None and frame not in report.frames:
+            raise unknown("frame", frame, report.frames)
+    if csv and len(reports) > 1:
+        raise InputError("--csv writes one table. Name one report.")
+    if csv:
+        reports[0].to_csv(csv, frame=frame)
+        say(f"Wrote {csv}", err=True)
+
+    def table(report: sv.Report) -> Any:
+        return report.summary if frame is None else report.frames[frame]
+
+    output.deliver(reports, table=table, max_imbalance=max_imbalance)

@@ -1,0 +1,72 @@
+"""Reports as text for a terminal."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import sys
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from shardviz.report import Finding
+
+WIDEST_CELL = 64
+_COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
+    """Print any text: it can neither steer the terminal nor fail to encode."""
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    text = _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    click.echo(click.style(text, **style) if style else text, err=err, nl=nl)
+
+
+def say_finding(finding: Finding) -> None:
+    text = str(finding)
+    if sys.stdout.isatty():  # in a log, a finding stays on one line
+        width = min(shutil.get_terminal_size().columns, 120)
+        text = textwrap.fill(text, width, subsequent_indent="  ", break_on_hyphens=False)
+    say(finding.severity, nl=False, fg=_COLOURS[finding.severity], bold=True)
+    say(text.removeprefix(finding.severity))
+
+
+def say_table(frame: pd.DataFrame, most: int) -> None:
+    """The first `most` rows, or all for 0. Numbers line up on the right, and text on the left."""
+    from shardviz.display.wording import text_width
+
+    if frame.empty:
+        return
+    columns = []
+    for name, column in frame.head(most or len(frame)).items():
+        cells = [str(name), *(_cell(str(name), value) for value in column.tolist())]
+        width = max(map(text_width, cells))
+        pad = str.rjust if column.dtype.kind in "iuf" else str.ljust
+        columns.append([pad(cell, width + len(cell) - text_width(cell)) for cell in cells])
+    say()
+    for at, row in enumerate(zip(*columns, strict=True)):
+        say("  ".join(row).rstrip(), dim=at == 0)
+    if 0 < most < len(frame):
+        say(f"The first {most:,} of {len(frame):,} rows; --rows 0 prints all.", dim=True)
+
+
+def _cell(column: str, value: Any) -> str:
+    import pandas as pd
+
+    from shardviz.display.wording import amount, byte_size, shorten
+
+    if pd.api.types.is_list_like(value):
+        value = ", ".join(map(str, value))
+    elif pd.isna(value):
+        return ""
+    elif isinstance(value, int | float) and column.endswith("bytes"):
+        return byte_size(value)
+    elif isinstance(value, float):
+        return amount(value)
+    return shorten(" ".join(str(value).split()), WIDEST_CELL)
