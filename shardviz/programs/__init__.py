@@ -7,15 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardviz.programs.pytorch.analysis import trace
     from shardviz.programs.report import ProgramReport
     from shardviz.programs.shardy.analysis import from_jax, from_mlir
 
-__all__ = ["ProgramReport", "from_jax", "from_mlir"]
+__all__ = ["ProgramReport", "from_jax", "from_mlir", "trace"]
 
 _HOMES = {
     "ProgramReport": "report",
     "from_jax": "shardy.analysis",
     "from_mlir": "shardy.analysis",
+    "trace": "pytorch.analysis",
 }
 
 

@@ -1,0 +1,78 @@
+"""What each rank runs. Torch's heavier parts are imported here, and not in the notebook."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from shardviz.programs.pytorch import journal
+from shardviz.programs.pytorch.entries import Assumed, Ended
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_posted: list[str] = []  # this rank's keys in the store, kept until every rank is done with them
+
+
+def prepare(*, group: ProcessGroup) -> tuple[int, str]:
+    """This rank's number in the whole world, and the path of its journal."""
+    import torch.distributed as dist
+
+    import shardviz.programs.pytorch.recorder  # noqa: F401  (so that no rank starts late)
+
+    return dist.get_rank(), journal.create()
+
+
+def record(
+    path: str,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    name: str,
+    fake_size: int | None,
+    *,
+    group: ProcessGroup,
+) -> None:
+    """Run `fn` into the journal: in the real world, or as rank 0 of a fake one."""
+    from shardviz.programs.pytorch import internals, stack
+    from shardviz.programs.pytorch.agreement import Agreement
+    from shardviz.programs.pytorch.recorder import Recorder
+    from shardviz.programs.pytorch.weightless import weightless
+
+    agreement = None if fake_size else Agreement(name)
+    with contextlib.closing(journal.Journal(path)) as log, contextlib.ExitStack() as world:
+        recorder = Recorder(log, agreement, with_ops=group.rank() == 0)
+        del group  # a traceback that held it would keep its sockets open, and other ranks waiting
+
+        def on_assumed() -> None:
+            log.write(Assumed(stack.read(recorder.modules).site.place))
+
+        if fake_size:
+            internals.join_fake_world(fake_size)
+            os.environ["WORLD_SIZE"] = str(fake_size)
+            world.enter_context(weightless(on_assumed))
+        try:
+            with recorder.recording():
+                stack.call(fn, args)
+        except Exception as error:
+            if agreement and agreement.is_broken:
+                log.write(Ended("parted"))
+            else:
+                log.write(Ended("uneven" if error is recorder.uneven_error else "raised"))
+            raise
+        else:
+            log.write(Ended("returned"), flush=True)
+            if agreement:
+                agreement.check_end()
+        finally:
+            _posted[:] = agreement.keys if agreement else []
+
+
+def collect(path: str, *, group: ProcessGroup) -> list[Any]:
+    """This rank's entries. Nothing of the trace is left behind."""
+    from shardviz.programs.pytorch import internals
+
+    while _posted:
+        internals.store().delete_key(_posted.pop())
+    return journal.take(path)

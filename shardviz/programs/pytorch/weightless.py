@@ -1,0 +1,79 @@
+"""Running one rank of a world that was not started, on tensors that have shapes and no values."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from shardviz.programs.lines import is_library
+from shardviz.programs.pytorch import internals
+from shardviz.programs.pytorch.internals import FakeTensor, FakeTensorMode
+from shardviz.programs.pytorch.tensors import tensors_in
+
+aten = torch.ops.aten
+
+
+@contextlib.contextmanager
+def weightless(on_assumed: Callable[[], None]) -> Iterator[None]:
+    """Only for a process that is thrown away afterwards."""
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    swap, enter, leave = torch.utils.swap_tensors, FakeTensorMode.__enter__, FakeTensorMode.__exit__
+
+    def swap_tensors(*pair: torch.Tensor) -> None:
+        internals.forget_fake_tensors(fake)
+        swap(*pair)
+
+    def ours_for_users(method: Any) -> Any:
+        """Tensors of two fake modes cannot meet, so the user's own stands for this one."""
+
+        def call(mode: FakeTensorMode, *args: Any) -> Any:
+            return method(mode if is_library(sys._getframe(1).f_code.co_filename) else fake, *args)
+
+        return call
+
+    with (
+        fake,
+        _FewValues(on_assumed),
+        internals.replaced(torch.utils, "swap_tensors", swap_tensors),
+        internals.replaced(FakeTensorMode, "__enter__", ours_for_users(enter)),
+        internals.replaced(FakeTensorMode, "__exit__", ours_for_users(leave)),
+    ):
+        yield
+
+
+class _FewValues(internals.TorchDispatchMode):
+    """Keeps integers from `arange` and `tensor` real, as meshes need, and makes up `item()`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, on_assumed: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_assumed = on_assumed
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is aten._local_scalar_dense.default and _has_no_value(args[0]):
+            self._on_assumed()
+            dtype = args[0].dtype
+            return False if dtype == torch.bool else 1.0 if dtype.is_floating_point else 1
+        if not types and _counts_integers(func, args, kwargs):
+            with internals.unset_fake_temporarily():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _has_no_value(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.constant is None
+
+
+def _counts_integers(func: Any, args: Any, kwargs: Any) -> bool:
+    dtype = kwargs.get("dtype")
+    if dtype is not None and dtype.is_floating_point:
+        return False
+    if getattr(func, "overloadpacket", None) is aten.arange:
+        is_here = kwargs.get("device") in (None, torch.device("cpu"))
+        return is_here and all(isinstance(one, int) for one in args)
+    tensors = list(tensors_in([*args, *kwargs.values()]))
+    return bool(tensors) and not any(one.is_floating_point() or one.is_meta for one in tensors)
