@@ -82,16 +82,23 @@ def _replicated_results(program: Program, ranks: int) -> Iterator[Finding]:
 
 def _round_trips(program: Program) -> Iterator[Finding]:
     costs: Counter[tuple[str, ...]] = Counter()
+    made = set()
     for trip in program.round_trips:
-        costs[label(trip.out), label(trip.back), trip.home, trip.away] += trip.moved_bytes
+        key = label(trip.out), label(trip.back), trip.home, trip.away
+        costs[key] += trip.moved_bytes
+        if not trip.erased:
+            made.add(key)
     shown = costs.most_common(MOST_OF_A_KIND)
     for index, ((out, back, home, away), moved) in enumerate(shown, start=1):
         left_out = len(costs) - index if index == MOST_OF_A_KIND else 0
+        cost = f"which moves {byte_size(moved)}"
+        if (out, back, home, away) not in made:
+            cost = f"which Shardy leaves out, but moves {byte_size(moved)} if XLA does not"
         yield Finding(
             "round-trip",
             "warning",
             f"A tensor is resharded from {home} to {away} at {out}, and straight back at {back}, "
-            f"which moves {byte_size(moved)}. Leave it as {home}."
+            f"{cost}. Leave it as {home}."
             + (f" There {'is' if left_out == 1 else 'are'} {left_out:,} more." if left_out else ""),
         )
 

@@ -98,6 +98,7 @@ class RoundTrip:
     home: str  # the sharding before and after
     away: str  # the one between
     moved_bytes: int  # by both, over all their runs
+    erased: bool = False  # Shardy drops the pair, so the report has no collective for it
 
 
 @dataclass(frozen=True, kw_only=True)

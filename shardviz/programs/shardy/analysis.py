@@ -1,16 +1,12 @@
 """`from_jax` and `from_mlir`."""
 
-from __future__ import annotations
-
 import math
-import os
 import threading
 from collections.abc import Mapping
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 from shardviz.axes.forms import as_mesh
-from shardviz.axes.mesh import Mesh
 from shardviz.errors import InputError
 from shardviz.programs.records import Parameter, Program
 from shardviz.programs.report import ProgramReport
@@ -18,15 +14,14 @@ from shardviz.programs.shardy import internals
 from shardviz.programs.shardy.child import Child
 from shardviz.programs.shardy.compiled import beside, compiled_collectives
 from shardviz.programs.shardy.findings import caveat, findings_of, xla_finding
-from shardviz.programs.shardy.lowering import abstract_mesh, as_platform, lowered_text
+from shardviz.programs.shardy.lowering import as_platform, jax_mesh, lowered_text
+from shardviz.programs.shardy.module import Module, read_module
 from shardviz.programs.shardy.reshards import Settlement
 from shardviz.programs.shardy.sites import Sources
 from shardviz.programs.shardy.snapshot import Snapshot
 from shardviz.programs.shardy.tensors import Tensors
 from shardviz.programs.shardy.walk import Walk
 from shardviz.report import Origin, PathLike, Source
-
-MAX_MODULE_BYTES = 2**30
 
 _kept: list[Child] = []  # The process that ran the passes last time, since JAX loads slowly.
 _one_at_a_time = threading.Lock()
@@ -55,25 +50,27 @@ def from_jax(
     0  all_reduce    534773760  dot_general, partial sums
 
     `args` and `kwargs` are the function's: arrays or `jax.ShapeDtypeStruct`s. `mesh` (JAX's, or a
-    dict) need not exist; by default it is the arguments', or the current one. `platform` is "cpu",
-    "cuda", "rocm" or "tpu", by default JAX's own. `compiled=True` also asks XLA's CPU compiler, and
-    lists its collectives in `report.compiled`. `timeout` is in seconds, for each of jaxlib's steps.
+    dict) need not exist; by default it is the arguments', or the current one. Arguments from
+    another mesh keep their specs. `platform` is "cpu", "cuda", "rocm" or "tpu", by default JAX's
+    own. `compiled=True` also asks XLA's CPU compiler, and lists its collectives in
+    `report.compiled`. `timeout` is in seconds, for each of jaxlib's steps.
     """
     internals.require_jax()
     _check_options(compiled, timeout)
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs is a dict of the function's keyword arguments, not {kwargs!r}.")
-    target, abstract = as_platform(platform), abstract_mesh(mesh, (args, kwargs))
-    fallback = as_mesh(abstract) if abstract else None
+    target, on = as_platform(platform), jax_mesh(mesh, (args, kwargs))
+    asked = None if on is None else as_mesh(on.abstract_mesh)
     with _one_at_a_time:
         _passes()  # It loads while JAX lowers.
-    text = lowered_text(jitted, args, kwargs or {}, abstract, target)
-    for_host = None
-    if compiled:
-        for_host = (
-            text if target == "cpu" else lowered_text(jitted, args, kwargs or {}, abstract, "cpu")
+    lower = cache(partial(lowered_text, jitted, args, kwargs or {}, on))
+    module = Module(lower(target), mesh=asked, platform=target)
+    program = _program(module, lower("cpu") if compiled else None, timeout)
+    if mesh is not None and asked is not None and program.mesh != asked.shape:
+        raise InputError(
+            f"mesh= is {asked.shape}, but the function names the mesh {program.mesh} in its own "
+            "shardings. Make those on the new mesh too."
         )
-    program = _program(text, "<module>", None, fallback, target, for_host, timeout)
     options = {"mesh": mesh, "platform": platform, "compiled": compiled, "timeout": timeout}
     source = Source(_from_jax_again, {"jitted": jitted, "args": args, "kwargs": kwargs, **options})
     return _report(program, source)
@@ -105,8 +102,10 @@ def from_mlir(
     """
     internals.require_jax()
     _check_options(compiled, timeout)
-    name, text = _read(text_or_path)
-    program = _program(text, name, function, None, None, text if compiled else None, timeout)
+    if not isinstance(function, str | None):
+        raise InputError(f"function is the name of one in the module, not {function!r}.")
+    module = read_module(text_or_path)._replace(function=function)
+    program = _program(module, module.text if compiled else None, timeout)
     options = {"function": function, "compiled": compiled, "timeout": timeout}
     return _report(program, Source(from_mlir, {"text_or_path": text_or_path, **options}))
 
@@ -118,42 +117,8 @@ def _from_jax_again(jitted: Any, args: tuple[Any, ...], **options: Any) -> Progr
 def _check_options(compiled: object, timeout: object) -> None:
     if not isinstance(compiled, bool):
         raise InputError(f"compiled is True or False, not {compiled!r}.")
-    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
-    if timeout is not None and not (is_number and 0 < timeout <= 10**6):  # type: ignore[operator]
-        raise InputError(f"timeout is from 0 to 10^6 seconds, or None; not {timeout!r}.")
-
-
-def _read(given: object) -> tuple[str, str | bytes]:
-    """A module's name, and its text or bytecode."""
-    name = "<module>"
-    if isinstance(given, os.PathLike) or (isinstance(given, str) and not set(given) & set("{\n")):
-        name = os.fspath(given)
-        try:
-            if not Path(name).is_file():
-                raise InputError(f"There is no file {name!r}. Pass a module's text, or its path.")
-            with open(name, "rb") as file:
-                given = file.read(min(os.path.getsize(name), MAX_MODULE_BYTES) + 1)
-        except OSError as error:
-            raise InputError(f"Cannot read {name[:200]!r}: {error.strerror}.") from None
-    if not isinstance(given, str | bytes):
-        raise InputError(
-            f"from_mlir takes a module's text or path, not a {type(given).__name__}. "
-            "Pass lowered.as_text(debug_info=True), or use from_jax."
-        )
-    if len(given) > MAX_MODULE_BYTES:
-        raise InputError(
-            "The module is over 1 GiB, which is past the limit. Pass weights to the function as "
-            "arguments, so that they are not written into it."
-        )
-    if isinstance(given, bytes) and given.startswith(b"ML\xefR"):
-        return name, given
-    try:
-        raw = given if isinstance(given, bytes) else given.encode()
-        return name, raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeError:
-        raise InputError(
-            f"{name} is neither UTF-8 text nor MLIR bytecode. Save it as text."
-        ) from None
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 10**6):
+        raise InputError(f"timeout is over 0 and up to 10^6 seconds, or None; not {timeout!r}.")
 
 
 def _passes() -> Child:
@@ -164,15 +129,9 @@ def _passes() -> Child:
     return _kept[0]
 
 
-def _program(
-    text: str | bytes,
-    name: str,
-    function: str | None,
-    fallback: Mesh | None,
-    platform: str | None,
-    for_host: str | bytes | None,
-    timeout: float | None,
-) -> Program:
+def _program(module: Module, for_host: str | bytes | None, timeout: float | None) -> Program:
+    """`for_host` is the module to compile, if that was asked for."""
+    text, name, function, fallback, platform = module
     with _one_at_a_time:
         snapshot: Snapshot = _passes().call("snapshot", text, function, timeout=timeout)
     tensors, sources = Tensors(snapshot, fallback), Sources(name, text)

@@ -88,8 +88,8 @@ class Child:
         words = f" It said: {said.splitlines()[0][:500]}" if said else ""
         return InputError(
             f"jaxlib crashed on this module ({signal.Signals(-status).name}), in a process of its "
-            f"own.{words}\nThe module is probably invalid in a way that Shardy does not check: "
-            f"look at its sharding rules and shardings. {version_advice()}"
+            f"own.{words}\nLook for what Shardy does not check: a recursive call, a function with "
+            f"no body, or a rule that does not fit its op. {version_advice()}"
         )
 
 

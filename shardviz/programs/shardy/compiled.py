@@ -95,7 +95,7 @@ class _Program:
         for match in filter(None, map(_INSTRUCTION.match, self._computations[computation])):
             result, opcode, rest = match.groups()
             if opcode in _KINDS:
-                kind, groups = _KINDS[opcode], _groups(rest)
+                kind, groups = _KINDS[opcode], groups_of(rest)
                 members = groups.shape[1] or self._mesh.size
                 scale = {"all_gather": 1 / members, "reduce_scatter": members}.get(kind, 1)
                 price = price_groups(self._mesh, kind, groups, round(_bytes(result) * scale))
@@ -154,12 +154,12 @@ def _ranks(shape: str, order: str | None) -> np.ndarray:
     return ranks.transpose(_integers(order)) if order else ranks
 
 
-def _groups(instruction: str) -> np.ndarray:
+def groups_of(instruction: str) -> np.ndarray:
     """A row of ranks for each group, from any of XLA's three notations.
 
-    >>> _groups("replica_groups=[2,2]<=[2,2]T(1,0)").tolist()
+    >>> groups_of("replica_groups=[2,2]<=[2,2]T(1,0)").tolist()
     [[0, 2], [1, 3]]
-    >>> _groups("replica_groups=mesh['a'=2,'b'=2] {'a'}").tolist()
+    >>> groups_of("replica_groups=mesh['a'=2,'b'=2] {'a'}").tolist()
     [[0, 2], [1, 3]]
     """
     text = re.split(r"replica_groups=|source_target_pairs=", instruction)[-1]

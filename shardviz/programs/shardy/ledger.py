@@ -1,7 +1,7 @@
 """The graph and the collectives, written down op by op as the walk reaches them."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from shardviz.axes.pieces import Axes, ways
 from shardviz.errors import InputError
@@ -31,12 +31,12 @@ class Flow(NamedTuple):
 
 
 class Ledger:
-    """`entries` are in program order: collectives, and reshards that have yet to become some."""
+    """Entries are in program order: collectives, and reshards that have yet to become some."""
 
     def __init__(self, tensors: Tensors) -> None:
         self.rules = OpRules(tensors)
         self.ops: list[Op] = []
-        self.entries: list[tuple[Collective | Reshard, Context]] = []
+        self._entries: list[tuple[Collective | Reshard, Context]] = []
         self.round_trips: list[tuple[Reshard, ...]] = []
         self.uneven_splits: list[UnevenSplit] = []
         self._tensors = tensors
@@ -48,10 +48,13 @@ class Ledger:
         context: Context,
         inputs: Sequence[Flow],
         results: Ends,
-        rule: str | None,
+        rule: str | Mapping[str, Any] | None,
         role: str | None = None,
     ) -> Site:
-        """Add an op, and blame it for the reshards that its operands wait with."""
+        """Add an op, and blame it for the reshards that its operands wait with.
+
+        `rule` is the text of its rule, or else a whole problem for `axes.resolve`.
+        """
         number, tensors = len(self.ops), self._tensors
         if number >= MAX_OPS:
             raise InputError(
@@ -61,6 +64,11 @@ class Ledger:
         site = site._replace(op=number)
         first = results[0] if results else Tensor((), "")
         operands = tuple(flow.tensor for flow in inputs)
+        problem = (
+            self.rules.problem(site.name, rule, operands, results)
+            if isinstance(rule, str)
+            else rule
+        )
         # What a shard_map's body does not split further is one shard, not a replica.
         is_shard = context.manual and not tensors.is_split(first)
         self.ops.append(
@@ -76,7 +84,7 @@ class Ledger:
                 sharding="" if is_shard else tensors.text(first),
                 bytes=whole_bytes(first),
                 tile_bytes=tensors.tile_bytes(first),
-                problem=self.rules.problem(site.name, rule, operands, results) if rule else None,
+                problem=problem,
             )
         )
         for index, flow in enumerate(inputs):
@@ -84,6 +92,9 @@ class Ledger:
                 reshard.site, reshard.role = site, f"operand {index}" if role is None else role
             self.add_edge(flow, number)
         return site
+
+    def add_collective(self, collective: Collective, context: Context) -> None:
+        self._entries.append((collective, context))
 
     def add_edge(self, flow: Flow, target: int) -> None:
         if flow.site.op is not None:
@@ -93,8 +104,9 @@ class Ledger:
         """It is the producer's doing if it sums the result, or brings it to its annotation."""
         source, target = ends
         upstream = flow.reshards[-1] if flow.reshards else None
-        reshard = Reshard(node, source, target, context, upstream, flow.site, "result", flow.name)
-        self.entries.append((reshard, context))
+        role = "" if flow.site.requested else "result"
+        reshard = Reshard(node, source, target, context, upstream, flow.site, role, flow.name)
+        self._entries.append((reshard, context))
         if reshard.reduces:
             reshard.role = "partial sums"
             by_producer = not self._tensors.sharding(flow.tensor).unreduced
@@ -114,7 +126,7 @@ class Ledger:
         )
 
     def collectives(self, settlement: Settlement) -> Iterator[tuple[Collective, Context]]:
-        for entry, context in self.entries:
+        for entry, context in self._entries:
             found = settlement.collectives(entry) if isinstance(entry, Reshard) else [entry]
             yield from ((one, context) for one in found)
 

@@ -25,44 +25,94 @@ def as_platform(platform: str | None) -> str:
     return "cuda" if platform == "gpu" else platform
 
 
-def abstract_mesh(mesh: Any, arguments: Any) -> Any:
-    """The mesh that was passed, else the first argument's, else the current one; or None."""
-    import jax
-    from jax.sharding import AbstractMesh, Mesh, NamedSharding
-
-    if mesh is None:
-        shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments))
-        meshes = (one.mesh for one in shardings if isinstance(one, NamedSharding))
-        mesh = next((one for one in meshes if not one.empty), jax.sharding.get_abstract_mesh())
-    if isinstance(mesh, AbstractMesh | Mesh):
-        return None if mesh.empty else mesh.abstract_mesh
-    shape = as_mesh(mesh).shape
-    return AbstractMesh(tuple(shape.values()), tuple(shape))
-
-
 def lowered_text(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mesh: Any, platform: str
 ) -> str:
+    """`mesh` is one of JAX's, or None."""
     import jax
 
-    if isinstance(function, jax.stages.Lowered | jax.stages.Compiled | jax.stages.Traced):
-        raise InputError(
-            f"from_jax takes the jitted function and its arguments, not a {type(function).__name__}"
-            ". For a lowered one, use from_mlir(lowered.as_text(debug_info=True))."
-        )
-    if not callable(function):
-        raise InputError(
-            f"from_jax takes a jitted function, not a {type(function).__name__}. "
-            "For a module's text or file, use from_mlir."
-        )
-    jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
-    # Errors in tracing are the function's own, and JAX's tracebacks lead to their line.
-    with with_shardy(), jax.sharding.use_abstract_mesh(mesh) if mesh else nullcontext():
-        traced = jitted.trace(*args, **kwargs)
+    jitted = _jitted(function)
+    if mesh is None:
+        current: Any = nullcontext()
+    else:
+        args, kwargs = jax.tree.map(lambda leaf: _on_mesh(leaf, mesh), (args, kwargs))
+        is_real = isinstance(mesh, jax.sharding.Mesh)
+        current = jax.set_mesh(mesh) if is_real else jax.sharding.use_abstract_mesh(mesh)
+    with with_shardy(), current:
+        try:
+            traced = jitted.trace(*args, **kwargs)
+        except RuntimeError as error:
+            # Any other error is the function's own, and its traceback leads to the line.
+            if "requires a non-empty mesh" not in str(error):
+                raise
+            raise InputError(
+                "JAX reads a bare PartitionSpec only under a mesh, and in in_shardings or "
+                "out_shardings only under one that exists. Pass mesh=, and give jit "
+                "jax.NamedSharding(mesh, spec), whose mesh may be an AbstractMesh."
+            ) from error
         try:
             return traced.lower(lowering_platforms=(platform,)).as_text(debug_info=True)
         except (ValueError, NotImplementedError, RuntimeError) as error:
             raise InputError(
                 f"JAX cannot lower the function for {platform}: {error}\nIf the platform is the "
-                "cause, pass another as platform=. Callbacks need a mesh of devices that exist."
+                "cause, pass another as platform=. Callbacks and custom partitioning need a mesh "
+                "of devices that exist."
             ) from error
+
+
+def jax_mesh(mesh: Any, arguments: Any) -> Any:
+    """The mesh that was passed, else the first argument's, else the current one; or None."""
+    import jax
+    from jax.sharding import AbstractMesh, AxisType, Mesh
+
+    meshes = (sharding.mesh for sharding in map(_named, jax.tree.leaves(arguments)) if sharding)
+    found = next(meshes, jax.sharding.get_abstract_mesh())
+    mesh = found if mesh is None else mesh
+    if isinstance(mesh, AbstractMesh | Mesh):
+        return None if mesh.empty else mesh
+    shape = as_mesh(mesh).shape
+    types = dict(zip(found.axis_names, found.axis_types, strict=True))
+    kept = tuple(types.get(name, AxisType.Auto) for name in shape)
+    return AbstractMesh(tuple(shape.values()), tuple(shape), kept) if shape else None
+
+
+def _named(leaf: Any) -> Any:
+    import jax
+
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty else None
+
+
+def _on_mesh(leaf: Any, mesh: Any) -> Any:
+    """An argument from a mesh of another shape keeps its spec, and loses its values."""
+    import jax
+
+    sharding = _named(leaf)
+    if sharding is None or sharding.mesh.shape_tuple == mesh.shape_tuple:
+        return leaf
+    try:
+        moved = jax.NamedSharding(mesh, sharding.spec)
+        moved.shard_shape(leaf.shape)
+    except ValueError as error:
+        raise InputError(
+            f"An argument of shape {leaf.shape} with {sharding.spec} does not fit the mesh "
+            f"{dict(mesh.shape)}. Give a mesh with its axes, in sizes that divide its dims."
+        ) from error
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=moved, weak_type=leaf.weak_type)
+
+
+def _jitted(function: Any) -> Any:
+    import jax
+
+    kind = type(function).__name__
+    if isinstance(function, jax.stages.Lowered | jax.stages.Compiled | jax.stages.Traced):
+        raise InputError(
+            f"from_jax takes the jitted function and its arguments, not a {kind}. "
+            "For a lowered one, use from_mlir(lowered.as_text(debug_info=True))."
+        )
+    if not callable(function):
+        raise InputError(
+            f"from_jax takes a jitted function, not a {kind}. "
+            "For a module's text or file, use from_mlir."
+        )
+    return function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)

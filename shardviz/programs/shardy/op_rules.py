@@ -1,16 +1,19 @@
 """What an op's rule says: how to pose it to `axes`, and whether its cost can be known."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
 from shardviz.axes.forms import as_rule
+from shardviz.axes.mesh import Mesh, axis_of
 from shardviz.axes.pieces import Axes, axes_text, ways
 from shardviz.axes.problem import Problem
 from shardviz.axes.projection import project
 from shardviz.axes.rule import PASS_THROUGH, Rule, factor_name
 from shardviz.axes.sharding import Sharding
 from shardviz.errors import InputError
+from shardviz.programs.shardy.pricing import Price
 from shardviz.programs.shardy.snapshot import Node, Tensor
 from shardviz.programs.shardy.tensors import Tensors, plan_dtype
 
@@ -26,6 +29,12 @@ _HANDS_ON = {
 }
 # These exchange data whatever their shardings.
 _EXCHANGES = {"ragged_all_to_all", "send", "recv", "cross-replica-sum"}
+_STACKED = {
+    "all_gather": ("([i, j])->([i, j]) SIZES", "[{}, {}]"),
+    "all_reduce": ("([i, j])->([j]) SIZES reduction={i}", "[{}]"),
+    "all_to_all": ("([i, j])->([i, j]) SIZES", "[{}, AXES]"),
+    "reduce_scatter": ("([i, j])->([j]) SIZES reduction={i}", "[AXES]"),
+}
 
 
 def op_name(node: Node) -> str:
@@ -44,6 +53,23 @@ def plain_rule(operands: Sequence[Tensor], results: Sequence[Tensor]) -> str:
     return f"({side if operands else ''})->({side})" + (f" {{{', '.join(sizes)}}}" if sizes else "")
 
 
+def stacked_problem(mesh: Mesh, price: Price, tile: Tensor) -> dict[str, Any] | None:
+    """A `shard_map`'s collective as an op on its group's tiles, flattened and stacked."""
+    members, elements = price.group_size, math.prod(tile.shape)
+    axes = tuple(axis_of(mesh, name) for name in price.axes)
+    if price.kind not in _STACKED or members != ways(axes) or not elements:
+        return None
+    rule, result = _STACKED[price.kind]
+    sizes, text = f"{{i={members}, j={elements}}}", axes_text(axes)
+    return {
+        "rule": rule.replace("SIZES", sizes),
+        "mesh": _mesh_value(mesh),
+        "operands": [f"[{text}, {{}}]"],
+        "results": [result.replace("AXES", text)],
+        "dtype": plan_dtype(tile),
+    }
+
+
 def hands_on(node: Node) -> bool:
     return node.name in _HANDS_ON
 
@@ -58,8 +84,8 @@ class OpRules:
 
     def why_not_costed(self, node: Node, ends: Ends) -> str:
         """A sentence, or "" if the op's reshards are all that it moves. `ends` lie as it runs."""
-        if op_name(node) in _EXCHANGES or "groups" in node.details:
-            return "How much it sends depends on its data or its peer."
+        if op_name(node) in _EXCHANGES or node.details.get("sends"):
+            return "It sends data itself, and the module does not say how much."
         if hands_on(node) or not (node.operands or "target" in node.details):
             return ""
         return self._why(node.details.get("rule"), ends)
@@ -90,7 +116,7 @@ class OpRules:
         texts = [_text_beside(sharding, mesh) for sharding in shardings]
         return {
             "rule": rule,
-            "mesh": str(mesh) if mesh.device_ids else mesh.shape,
+            "mesh": _mesh_value(mesh),
             "operands": texts[: len(operands)],
             "results": texts[len(operands) :],
             "shapes": [list(tensor.shape) for tensor in ends],
@@ -137,5 +163,9 @@ def _parsed(text: str) -> Rule | None:
         return None
 
 
-def _text_beside(sharding: Sharding, mesh: object) -> str:
+def _mesh_value(mesh: Mesh) -> Any:
+    return str(mesh) if mesh.device_ids else mesh.shape
+
+
+def _text_beside(sharding: Sharding, mesh: Mesh) -> str:
     return str(sharding) if sharding.mesh == mesh else f"<mesh{sharding.mesh}, {sharding}>"

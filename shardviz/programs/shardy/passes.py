@@ -1,5 +1,6 @@
 """Runs Shardy's passes on a module. Only a child process imports this: they can abort."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from jaxlib.mlir.dialects import func
 from shardviz.errors import InputError, unknown
 from shardviz.programs.shardy import internals
 from shardviz.programs.shardy.reading import GIVEN, WRITTEN, Reader, layout_attribute
-from shardviz.programs.shardy.snapshot import TRANSFERS, Snapshot, Transfer
+from shardviz.programs.shardy.snapshot import OWN_TEXT, TRANSFERS, Snapshot, Transfer
 from shardviz.programs.shardy.supplied_rules import supplied_rule
 
 
@@ -130,6 +131,8 @@ def _diagnosis(error: Any) -> str:
     first = next(iter(error.error_diagnostics), None)
     if first is None:
         return str(error)[:500]
-    place = first.location
-    at = f"Line {place.start_line}: " if isinstance(place, ir.FileLineColLoc) else ""
-    return at + first.message[:500]
+    place = re.search(r'"([^"]*)":(\d+)', str(first.location))
+    if place is None:
+        return first.message[:500]
+    file = "" if place[1] == OWN_TEXT else f" of {place[1]}"
+    return f"At line {place[2]}{file}: {first.message[:500]}"

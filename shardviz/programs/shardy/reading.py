@@ -28,7 +28,6 @@ _LAYOUT_ATTRIBUTES = {
     **dict.fromkeys(TRANSFERS, "out_sharding"),
     "sdy.reshard": "sharding",
     "sdy.manual_computation": "out_shardings",
-    "sdy.named_computation": "out_shardings",
 }
 # Other ops' regions, such as a reduction's, compute on scalars.
 _ENTERED = {"stablehlo.while", "stablehlo.case", "stablehlo.if", "sdy.manual_computation"}
@@ -135,13 +134,17 @@ class Reader:
             found["callee"] = attributes["callee"].value
         elif name == "stablehlo.custom_call":
             found["target"] = attributes["call_target_name"].value
+            if found["target"] == "tpu_custom_call" and "backend_config" in attributes:
+                found["sends"] = "has_communication" in str(attributes["backend_config"])
         elif name == "stablehlo.compare":
             found["direction"] = str(attributes["comparison_direction"]).split()[-1].rstrip(">")
         elif name == "sdy.all_reduce":
             found["reduced"] = self.reduced_axes(op)
         elif name.endswith(".constant") and not op.results[0].type.shape:
-            if isinstance(attributes["value"], ir.DenseIntElementsAttr):
-                found["constant"] = int(attributes["value"][0])
+            value = attributes["value"]
+            found["constant"] = (
+                int(value[0]) if isinstance(value, ir.DenseIntElementsAttr) else None
+            )
         for key in ("replica_groups", "source_target_pairs"):
             if key in attributes and isinstance(attributes[key], ir.DenseIntElementsAttr):
                 found["groups"] = np.array(attributes[key])

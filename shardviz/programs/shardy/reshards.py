@@ -65,6 +65,7 @@ class Settlement:
 
     def __init__(self, snapshot: Snapshot, tensors: Tensors) -> None:
         self._transfers, self._tensors = snapshot.transfers, tensors
+        self._paid: set[Reshard] = set()
         self._price = cache(lambda transfer: price_transfer(tensors, transfer))
 
     def collectives(self, reshard: Reshard) -> Iterator[Collective]:
@@ -84,13 +85,17 @@ class Settlement:
                 )
 
     def round_trip(self, way: tuple[Reshard, ...]) -> RoundTrip:
+        """Several ways back can share a way out, which only the first one pays for."""
         out, back = way[0], way[-1]
+        unpaid = [one for one in way if one not in self._paid]
+        self._paid.update(way)
         return RoundTrip(
             out=out.site.where,
             back=back.site.where,
             home=self._tensors.text(out.source),
             away=self._tensors.text(back.source),
-            moved_bytes=sum(self._least_bytes(one) * one.context.count for one in way),
+            moved_bytes=sum(self._least_bytes(one) * one.context.count for one in unpaid),
+            erased=not any(one.moved_bytes for one in way),
         )
 
     def _cause(self, last: Reshard, price: Price) -> Reshard:

@@ -76,6 +76,11 @@ class Tensors:
         self.sharding, self.text = cache(self._sharding), cache(self._text)
         self.tile_bytes, self.moved_bytes = cache(self._tile_bytes), cache(self._moved_bytes)
 
+    def tile(self, tensor: Tensor) -> Tensor:
+        """What a rank holds, with the padding that XLA gives a dim that does not divide."""
+        cuts = zip(tensor.shape, self.sharding(tensor).dims, strict=True)
+        return Tensor(tuple(-(-length // ways(axes)) for length, axes in cuts), tensor.element)
+
     def is_split(self, tensor: Tensor) -> bool:
         sharding = self.sharding(tensor)
         return ways(tiling_axes(sharding) + sharding.unreduced) > 1
@@ -104,9 +109,7 @@ class Tensors:
         return str(self.sharding(tensor))
 
     def _tile_bytes(self, tensor: Tensor) -> int:
-        """With the padding that XLA gives a dim that does not divide."""
-        cuts = zip(tensor.shape, self.sharding(tensor).dims, strict=True)
-        return in_bytes(tensor, math.prod(-(-length // ways(axes)) for length, axes in cuts))
+        return whole_bytes(self.tile(tensor))
 
     def _moved_bytes(self, source: Tensor, target: Tensor, reduced: Axes = ()) -> int:
         move = Move(source.shape, self.summing(source, reduced), self.sharding(target), "uint8")

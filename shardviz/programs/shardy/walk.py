@@ -1,12 +1,13 @@
 """Follows values through a snapshot: into each call, loop, branch and `shard_map`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardviz.axes.pieces import ways
 from shardviz.programs.records import Line
 from shardviz.programs.shardy.ledger import Flow, Ledger
 from shardviz.programs.shardy.loops import KEEPS_VALUE, invariants, trip_count
-from shardviz.programs.shardy.op_rules import Ends, hands_on, op_name, plain_rule
+from shardviz.programs.shardy.op_rules import Ends, hands_on, op_name, plain_rule, stacked_problem
 from shardviz.programs.shardy.pricing import EXPLICIT, price_groups
 from shardviz.programs.shardy.reshards import collective
 from shardviz.programs.shardy.sites import Context, Site, Sources, module_of, phase_of
@@ -51,10 +52,9 @@ class Walk:
         outputs = self._block(main, inputs, {}, context)
         returned = self._of(main.nodes[-1].operands)
         for name, flow, tensor in zip(snapshot.result_names, outputs, returned, strict=True):
-            at = flow.site.where
-            site = flow.site._replace(name="result", requested=False)
-            site = site._replace(where=Line(at.file, at.line, at.function, at.code, name))
-            self._hand_over(site, context, flow, tensor, "" if name == "result" else name)
+            where = replace(flow.site.where, argument=flow.site.where.argument or name)
+            site = flow.site._replace(name="result", where=where, requested=False)
+            self._hand_over(site, context, flow, tensor, name.removeprefix("result"))
 
     def _of(self, values: Sequence[int]) -> Ends:
         return tuple(self._snapshot.tensors[value] for value in values)
@@ -121,7 +121,7 @@ class Walk:
         first, last = (ends[0], ends[-1]) if ends else (Tensor((), ""),) * 2
         before, after = self._tensors.text(first), self._tensors.text(last)
         record = collective(None, site, context, first, before=before, after=after, note=note)
-        self.ledger.entries.append((record, context))
+        self.ledger.add_collective(record, context)
 
     def _explicit(
         self, node: Node, inputs: list[Flow], flows: Flows, context: Context
@@ -129,13 +129,17 @@ class Walk:
         name = node.place.scope.rpartition("/")[2].removesuffix("_invariant") or op_name(node)
         site = self._site(node, name, inputs, context)._replace(requested=True)
         results, operands = self._annotated(node), self._of(node.operands)
-        site = self.ledger.add_op(site, context, inputs, results, None)
+        tensors, price, problem = self._tensors, None, None
         if "groups" in node.details:
-            kind, size = EXPLICIT[node.name], sum(map(self._tensors.tile_bytes, operands))
-            price = price_groups(self._tensors.mesh, kind, node.details["groups"], size)
-            self.ledger.entries.append((collective(price, site, context, operands[0]), context))
-        else:
-            self._not_costed(site, context, operands, "Its groups are not given as lists of ranks.")
+            size = sum(map(tensors.tile_bytes, operands))
+            price = price_groups(tensors.mesh, EXPLICIT[node.name], node.details["groups"], size)
+            if len(operands) == 1:
+                problem = stacked_problem(tensors.mesh, price, tensors.tile(operands[0]))
+        site = self.ledger.add_op(site, context, inputs, results, problem)
+        note = "" if price else "Its groups are not given as lists of ranks."
+        self.ledger.add_collective(
+            collective(price, site, context, operands[0], note=note), context
+        )
         return self._made(site, inputs, results)
 
     def _reshard(
@@ -152,11 +156,15 @@ class Walk:
             if is_idle and flow.unblamed == 1:
                 return [flow._replace(unblamed=0)]
             return [self._hand_over(site, context, flow, wanted, "result")]
-        for length, axes in list(
-            zip(wanted.shape, self._tensors.sharding(wanted).dims, strict=True)
-        )[1:-1]:
+        dims = zip(wanted.shape, self._tensors.sharding(wanted).dims, strict=True)
+        for length, axes in list(dims)[1:-1]:  # Heads lie between the batch and the features.
             if length % ways(axes):
                 self.ledger.add_uneven_split(site.where, length, axes)
+        # Propagation moves a constraint onto the op before it, but the line to mend is this one.
+        for reshard in flow.reshards[: -flow.unblamed]:
+            if reshard.role == "result" and self._tensors.lie_alike(reshard.target, wanted):
+                reshard.site = reshard.site._replace(where=site.where, requested=True)
+                reshard.role = f"result, for {site.name}"
         return [self._hand_over(site._replace(requested=True), context, flow, wanted, "")]
 
     def _hand_over(self, site: Site, context: Context, flow: Flow, to: Tensor, role: str) -> Flow:
@@ -192,9 +200,7 @@ class Walk:
         return self._cross_all(site, inner, outputs, returned, "result", self._annotated(node))
 
     def _call(self, node: Node, inputs: list[Flow], flows: Flows, context: Context) -> list[Flow]:
-        body = self._snapshot.functions.get(node.details["callee"])
-        if body is None:
-            return self._op(node, inputs, flows, context)
+        body = self._snapshot.functions[node.details["callee"]]
         site = self._site(node, "call", inputs, context)
         caller = self._sources.lines(node.place.frames)[0] or context.caller
         inner = context._replace(scope=context.scope_of(node.place), caller=caller)

@@ -1,0 +1,235 @@
+"""The ways to give a function or a module, bad ones too, and the process that jaxlib runs in."""
+
+import io
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardviz as sv
+from tests.programs import jax_models as models
+from tests.programs.jax_models import MESH, P, analyse, array, codes, jax, jnp, rows, sharded
+from tests.programs.shardy_reference import ir, lowered
+
+MODULE = """\
+sdy.mesh @mesh = <["x"=4, "y"=2]>
+func.func @main(%a: tensor<8x8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"x"}, {"y"}]>})
+    -> tensor<8x8xf32> {
+  %b = OP
+  return %b : tensor<8x8xf32>
+}
+"""
+TYPE = "(tensor<8x8xf32>) -> tensor<8x8xf32>"
+GATHER = MODULE.replace("OP", 'sdy.reshard %a <@mesh, [{}, {"y"}]> : tensor<8x8xf32>')
+CRASHING = MODULE.replace("OP", f"call @main(%a) : {TYPE}")
+
+
+def jaxlib_processes():
+    children = psutil.Process().children()
+    living = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in living if "shardviz.programs.shardy.passes" in child.cmdline()]
+
+
+def test_a_module_gives_what_its_function_gives(tmp_path):
+    jitted, *args = sharded(models.attention, "mixed")
+    expected, text = sv.programs.from_jax(jitted, *args), lowered(jitted, *args, mesh=MESH)
+    with jax.sharding.use_abstract_mesh(MESH):
+        module = jitted.trace(*args).lower(lowering_platforms=("cpu",)).compiler_ir()
+    module.operation.write_bytecode(bytecode := io.BytesIO())
+    assert isinstance(module, ir.Module)
+    (tmp_path / "a.mlir").write_text(text.replace("\n", "\r\n"), encoding="utf-16")
+    (tmp_path / "a.mlirbc").write_bytes(bytecode.getvalue())
+    for form in text, text.encode(), tmp_path / "a.mlir", str(tmp_path / "a.mlirbc"):
+        report = sv.programs.from_mlir(form)
+        assert report.collectives.equals(expected.collectives)
+        assert codes(report) == {"xla-may-differ"}
+
+
+def test_a_module_without_locations_has_its_own_lines(tmp_path):
+    (path := tmp_path / "gather.mlir").write_text(GATHER)
+    report = sv.programs.from_mlir(path)
+    assert rows(report, "where", "code", "moved_bytes") == [
+        ("gather.mlir:4", GATHER.splitlines()[3].strip(), 3 * 8 * 8 * 4)
+    ]
+    assert "no-source-lines" in codes(report)
+
+
+def test_a_location_brings_in_no_text_but_source_code(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("private")
+    text = GATHER.replace("}]> : tensor<8x8xf32>", f'}}]> : tensor<8x8xf32> loc("{notes}":1:1)')
+    assert rows(sv.programs.from_mlir(text), "where", "code") == [("notes.txt:1", "")]
+
+
+def test_a_custom_rule_is_not_costed():
+    rule = "#sdy.op_sharding_rule<([i, j])->([i, j]) {i=8, j=8}, custom>"
+    op = f"stablehlo.custom_call @mine(%a) {{sdy.sharding_rule = {rule}}} : {TYPE}"
+    report = sv.programs.from_mlir(MODULE.replace("OP", op))
+    assert rows(report, "kind", "cause") == [("unknown", "mine")]
+    assert "custom rule" in report.collectives["note"][0]
+
+
+def test_a_move_to_another_order_of_devices():
+    other = 'sdy.mesh @other = <["x"=4, "y"=2], device_ids=[1, 0, 2, 3, 4, 5, 6, 7]>\n'
+    op = 'sdy.reshard %a <@other, [{"x"}, {"y"}]> : tensor<8x8xf32>'
+    report = sv.programs.from_mlir(MODULE.replace("OP", op) + other)
+    assert rows(report, "kind", "moved_bytes") == [("permute", 2 * 2 * 4 * 4)]
+
+
+def test_names_stay_text():
+    name = '<b>模型 "1"'
+    mesh = jax.sharding.AbstractMesh((4,), (name,))
+    report = analyse(lambda tree: tree[name].sum(), {name: array((8,), name, mesh=mesh)})
+    assert rows(report, "axes") == [([name],)]
+    assert list(report.parameters["name"]) == [f"tree[{name!r}]"]
+    assert report.plan(report.collectives["op"][0]).moved_bytes == 2 * 3 * 4
+
+
+def test_a_function_is_chosen_by_name():
+    text = GATHER.replace("@main", "@one") + "func.func @two() { return }"
+    assert sv.programs.from_mlir(text, function="one").moved_bytes == 768
+    assert sv.programs.from_mlir(text, function="two").collectives.empty
+    with pytest.raises(sv.InputError, match="Choose one of 'one', 'two' with function="):
+        sv.programs.from_mlir(text)
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "words"),
+    [
+        (MODULE, {}, "not valid MLIR. At line 4"),
+        (GATHER.replace('{}, {"y"}', '{}, {"z"}'), {}, "At line 4.*unknown axis"),
+        ("module {}", {}, "no function"),
+        ("func.func @main() { return }", {}, "no mesh"),
+        ("func.func @main(%a: tensor<?xf32>) { return }", {}, "unknown size"),
+        (GATHER.replace('"x"=4', '"x"=4000000'), {}, "past the limit"),
+        ("missing.mlir", {}, "no file 'missing.mlir'"),
+        (".", {}, "no file"),
+        ("x" * 5000, {}, "Cannot read"),
+        (b"\x80\x81", {}, "neither UTF-8"),
+        (7, {}, "not a int"),
+        (GATHER, {"function": "mian"}, "Did you mean 'main'"),
+        (GATHER, {"timeout": 0}, "timeout"),
+        (GATHER, {"compiled": "yes"}, "True or False"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_bad_module_is_refused(module, options, words):
+    with pytest.raises(sv.InputError, match=words):
+        sv.programs.from_mlir(module, **options)
+
+
+@given(st.integers(0, len(GATHER)), st.integers(0, 4), st.text('0189x"{}[],?%@ ', max_size=3))
+def test_a_damaged_module_gives_a_report_or_an_input_error(start, length, inserted):
+    try:
+        report = sv.programs.from_mlir(GATHER[:start] + inserted + GATHER[start + length :])
+    except sv.InputError as error:
+        assert str(error)
+    else:
+        assert report.headline
+
+
+def test_arguments_may_be_real_static_or_by_keyword():
+    def model(x, axis, *, scale):
+        return jax.lax.with_sharding_constraint(x, P("x")).sum(axis) * scale
+
+    jitted, x = jax.jit(model, static_argnums=1), np.ones((1024, 3), "float32")
+    report = sv.programs.from_jax(jitted, x, 0, kwargs={"scale": jnp.ones(3)}, mesh={"x": 512})
+    assert rows(report, "kind", "moved_bytes") == [("all_reduce", 2 * 511 * 3 * 4)]
+
+
+def test_the_mesh_may_be_the_current_one_or_in_the_jitted_function():
+    x = jax.ShapeDtypeStruct((8, 8), "float32")
+    inside = jax.jit(jnp.sum, in_shardings=jax.NamedSharding(MESH, P("model")))
+    with jax.sharding.use_abstract_mesh(MESH):
+        current = analyse(lambda x: jax.lax.with_sharding_constraint(x, P("model")).sum(), x)
+    assert sv.programs.from_jax(inside, x).moved_bytes == current.moved_bytes == 2 * 2 * 3 * 4
+    with pytest.raises(sv.InputError, match="names the mesh"):
+        sv.programs.from_jax(inside, x, mesh={"model": 8})
+
+
+def test_a_report_is_run_again_on_a_larger_mesh():
+    small = sv.programs.from_jax(*sharded(models.mlp, "tensor"))
+    large = small.rerun(mesh={"data": 2, "model": 8})
+    assert large.mesh == {"data": 2, "model": 8}
+    assert large.moved_bytes * 3 == small.moved_bytes * 7
+    for mesh in {"data": 8}, {"data": 2, "model": 7}:
+        with pytest.raises(sv.InputError, match="does not fit the mesh"):
+            small.rerun(mesh=mesh)
+
+
+def test_the_platform_changes_the_result_and_is_stated():
+    on_cpu = analyse(jnp.linalg.cholesky, array((8, 4, 4), "data"), platform="cpu")
+    on_tpu = on_cpu.rerun(platform="tpu")
+    assert set(on_tpu.ops["name"]) != set(on_cpu.ops["name"])
+    assert "lowered for tpu. XLA may compile to others" in repr(on_tpu)
+
+
+def test_shardy_is_used_even_where_it_is_switched_off():
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        assert analyse(lambda x: x.sum(), array((8,), "model")).moved_bytes == 2 * 2 * 3 * 4
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "words"),
+    [
+        (jnp.sin, {}, "no mesh"),
+        ("model.mlir", {}, "use from_mlir"),
+        (jnp.sin, {"platform": "tpus"}, "Did you mean 'tpu'"),
+        (jnp.sin, {"mesh": {"x": 0}}, "at least 1"),
+        (jnp.sin, {"kwargs": [1]}, "kwargs is a dict"),
+        (jax.jit(jnp.sin, in_shardings=P("x")), {"mesh": {"x": 2}}, "NamedSharding"),
+        (lambda x: jax.pure_callback(abs, x, x), {"mesh": MESH, "platform": "tpu"}, "cannot lower"),
+    ],
+)
+def test_a_bad_function_is_refused(function, options, words):
+    with pytest.raises(sv.InputError, match=words):
+        sv.programs.from_jax(function, np.ones(4, "float32"), **options)
+
+
+def test_a_module_that_crashes_jaxlib_leaves_this_process_alive():
+    with pytest.raises(sv.InputError, match=r"jaxlib crashed on this module \(SIG.*\n.*0\.10\.2"):
+        sv.programs.from_mlir(CRASHING)
+    assert not jaxlib_processes()
+    # The next process is still loading, so these calls are cut short.
+    with pytest.raises(sv.ShardvizError, match="larger timeout="):
+        sv.programs.from_mlir(GATHER, timeout=0.001)
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        sv.programs.from_mlir(GATHER)
+        time.sleep(60)
+    assert sv.programs.from_mlir(GATHER).moved_bytes == 768
+    assert len(jaxlib_processes()) == 1
+
+
+def test_the_process_ends_with_its_parent():
+    script = (
+        "import os, psutil; from shardviz.programs.shardy.child import Child; child = Child('time');"
+        "child.call('sleep', 0, timeout=60); print(psutil.Process().children()[0].pid, flush=True);"
+        "import signal; signal.setitimer(signal.ITIMER_REAL, 0.1); child.call('sleep', 600, timeout=60)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    assert done.returncode == -signal.SIGALRM
+    deadline = time.monotonic() + 30
+    try:
+        while psutil.Process(int(done.stdout)).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    except psutil.NoSuchProcess:
+        pass
+
+
+@pytest.mark.parametrize("call", ["from_jax", "from_mlir"])
+def test_without_jax_the_message_says_how_to_install_it(call, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", None)  # Python's own mark for a missing module
+    with pytest.raises(sv.ShardvizError, match=r"pip install 'shardviz\[jax\]'"):
+        getattr(sv.programs, call)(GATHER)
