@@ -9,7 +9,7 @@ from typing import Any
 from shardviz.runtime.messages import Exit, Frame, Memory, Reply, Stacks, Update
 from shardviz.runtime.roster import Roster, Seat, by_supervisor
 from shardviz.runtime.transcript import Transcript
-from shardviz.runtime.wire import Channel
+from shardviz.runtime.wire import Channel, raise_unless_from_socket
 
 TICK = 0.05  # seconds between looks at the clock and the stop button
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
@@ -46,8 +46,7 @@ class Call:
         if (channel := seat.channel) is None:
             return
         self._owed[seat] = self._owed.get(seat, 0) + 1
-        with contextlib.suppress(OSError):  # reading finds it closed
-            channel.send((kind, parcels))
+        channel.post((kind, parcels))
         if channel.is_sending:
             self._selector.modify(channel.socket, _READ | _WRITE, (channel, seat))
 
@@ -63,7 +62,8 @@ class Call:
                     if not channel.is_sending:
                         self._selector.modify(channel.socket, _READ, key.data)
                 message = channel.receive() if events & _READ else None
-            except OSError:
+            except OSError as error:
+                raise_unless_from_socket(error)
                 self._hear_silence(channel, seat)
             else:
                 self._hear(message, seat)

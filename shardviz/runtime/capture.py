@@ -34,10 +34,12 @@ class Capture:
         self._file = os.dup(1)
         self._libc = ctypes.CDLL(None)
         self._taken = 0
-        self._stream = open(  # noqa: SIM115 - lives as long as the rank
-            self._file, "w", buffering=1, encoding="utf-8", errors="backslashreplace"
+        self._open_stream()
+
+    def _open_stream(self) -> None:
+        self._stream = sys.stdout = sys.stderr = open(  # noqa: SIM115 - lives as long as the rank
+            self._file, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False
         )
-        sys.stdout = sys.stderr = self._stream
 
     def take_lines(self) -> str:
         """The whole lines printed since the last take, with the middle of a flood left out."""
@@ -51,8 +53,9 @@ class Capture:
 
     def take_rest(self) -> str:
         """All that is left at the end of a call."""
-        if not self._stream.closed:
-            self._stream.flush()
+        if self._stream.closed:  # by the user's code
+            self._open_stream()
+        self._stream.flush()
         self._libc.fflush(None)
         size = os.lseek(self._file, 0, os.SEEK_END)
         if size == 0:

@@ -1,13 +1,14 @@
 """The `%%ranks` cell magic."""
 
 import contextlib
+import re
 import textwrap
 from collections import Counter
 from typing import Any
 
 from IPython.core import magic_arguments
 
-from shardviz.errors import InputError, name_ranks, unknown
+from shardviz.errors import InputError, ShardvizError, name_ranks, unknown
 from shardviz.runtime import options, variables
 from shardviz.runtime.cluster import Cluster
 from shardviz.runtime.kept import kept_cluster
@@ -54,9 +55,12 @@ def register(shell: Any) -> None:
     def ranks(line: str, cell: str) -> ValuesByRank | None:
         """Run the cell on every rank. Each rank keeps its own variables between cells."""
         nonlocal previous
-        asked = magic_arguments.parse_argstring(ranks, line)
-        previous = previous if asked.who is None else _ranks_named(asked.who, shell.user_ns)
-        return _run(shell, previous, cell, _names(asked.send), _names(asked.fetch))
+        asked = magic_arguments.parse_argstring(ranks, line.partition("#")[0])
+        try:
+            previous = previous if asked.who is None else _ranks_named(asked.who, shell.user_ns)
+            return _run(shell, previous, cell, _names(asked.send), _names(asked.fetch))
+        except (ShardvizError, SyntaxError) as error:
+            raise _explained(error, shell.user_ns) from None
 
     shell.register_magic_function(ranks, "cell")
 
@@ -65,7 +69,7 @@ def _run(
     shell: Any, who: int | Cluster, cell: str, send: list[str], fetch: list[str]
 ) -> ValuesByRank | None:
     # The magic's own line is put back, so that line numbers are the cell's.
-    source, file = "\n" + cell, f"<%%ranks cell {shell.execution_count - 1}>"
+    source, file = "\n" + textwrap.dedent(cell), f"<%%ranks cell {shell.execution_count - 1}>"
     compile(source, file, "exec", dont_inherit=True)  # a syntax error needs no ranks
     sent = {name: _variable(name, shell.user_ns) for name in send}
     with contextlib.nullcontext(who) if isinstance(who, Cluster) else kept_cluster(who) as cluster:
@@ -75,6 +79,15 @@ def _run(
         values = cluster.run(variables.run_cell, source, file)
         shell.user_ns.update({name: cluster.fetch(name) for name in fetch})
     return ValuesByRank(values) if any(values) else None
+
+
+def _explained(error: Exception, namespace: dict[str, Any]) -> Exception:
+    """Without our own frames, and with the cure for the commonest mistake."""
+    lacking = re.match(r"Rank \d+ raised NameError: name '(\w+)'", str(error))
+    if lacking and (name := lacking[1]) in namespace:
+        cure = f"Only the notebook has {name}. Add `--send {name}` to the %%ranks line."
+        error.args = (f"{error}\n\n{cure}",)
+    return error.with_traceback(None)
 
 
 def _names(words: list[str]) -> list[str]:
@@ -88,7 +101,7 @@ def _variable(name: str, namespace: dict[str, Any]) -> Any:
 
 
 def _ranks_named(word: str, namespace: dict[str, Any]) -> int | Cluster:
-    who = int(word) if word.isdecimal() else _variable(word, namespace)
+    who = int(word) if word.removeprefix("-").isdecimal() else _variable(word, namespace)
     if isinstance(who, Cluster):
         return who
     if not isinstance(who, int):

@@ -29,15 +29,17 @@ def fork(main: Callable[[], None]) -> int:
     """Run `main` in a forked child that leads its own process group, and return its id."""
     if pid := os.fork():
         return pid
+    code = 0
     try:
         os.setpgid(0, 0)
         main()
     except SystemExit:
         pass
     except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+        code = 1
+        os.write(2, traceback.format_exc().encode(errors="replace"))
+    finally:
+        os._exit(code)  # a child that returned would carry on as its parent
 
 
 class RankProcess:

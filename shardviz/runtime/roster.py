@@ -89,12 +89,12 @@ class Roster:
                 self.vacate(seat)
             size = len(self.seats)
             places = [Place(s.rank, size, s.local_rank, s.local_size, s.life) for s in held]
-            _tell(supervisor, ("start", places))
+            supervisor.post(("start", places))
 
     def order(self, what: str, seats: Iterable[Seat]) -> None:
         """Give these seats' supervisors one of the orders that `messages` lists."""
         for supervisor, held in by_supervisor(seats).items():
-            _tell(supervisor, (what, [seat.rank for seat in held]))
+            supervisor.post((what, [seat.rank for seat in held]))
 
     def dismiss(self, seats: list[Seat]) -> None:
         """End these seats' processes."""
@@ -145,8 +145,3 @@ def by_supervisor(seats: Iterable[Seat]) -> dict[Channel, list[Seat]]:
         if seat.supervisor is not None:
             groups.setdefault(seat.supervisor, []).append(seat)
     return groups
-
-
-def _tell(supervisor: Channel, message: tuple[str, Any]) -> None:
-    with contextlib.suppress(OSError):  # the next read of this channel finds it lost
-        supervisor.send(message)

@@ -62,12 +62,17 @@ def run_cell(source: str, file: str) -> Shown | None:
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     tree = ast.parse(source, file)
     last = tree.body[-1] if tree.body else None
-    if not isinstance(last, ast.Expr) or source.rstrip().endswith(";"):
+    if not isinstance(last, ast.Expr) or _ends_in_semicolon(source, last):
         exec(compile(tree, file, "exec"), _namespace())
         return None
     exec(compile(ast.Module(tree.body[:-1], []), file, "exec"), _namespace())
     value = eval(compile(ast.Expression(last.value), file, "eval"), _namespace())
     return None if value is None else _shown(value)
+
+
+def _ends_in_semicolon(source: str, last: ast.stmt) -> bool:
+    line = source.encode().splitlines()[(last.end_lineno or 1) - 1]
+    return line[last.end_col_offset :].lstrip().startswith(b";")
 
 
 def _shown(value: Any) -> Shown:

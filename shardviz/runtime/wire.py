@@ -1,5 +1,6 @@
 """Messages over a socket. Large buffers go from memory to the socket and back with no copy."""
 
+import errno
 import pickle
 import socket
 import struct
@@ -41,6 +42,13 @@ class Channel:
         self._unsent.extend(large)
         self.flush()
 
+    def post(self, message: Any) -> None:
+        """`send`, but leave it to the next `receive` to find that the other end is gone."""
+        try:
+            self.send(message)
+        except OSError as error:
+            raise_unless_from_socket(error)
+
     @property
     def is_sending(self) -> bool:
         return bool(self._unsent)
@@ -65,7 +73,7 @@ class Channel:
             except BlockingIOError:
                 return None
             if count == 0:
-                raise ConnectionResetError("the connection was closed")
+                raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
             self._unfilled = self._unfilled[count:]
             if self._unfilled:
                 continue
@@ -82,6 +90,12 @@ class Channel:
     def _await_message(self) -> None:
         self._parts = _parts_of_message()
         self._unfilled = memoryview(next(self._parts))
+
+
+def raise_unless_from_socket(error: OSError) -> None:
+    """A signal handler can raise an OSError too: a program's alarm often raises TimeoutError."""
+    if error.errno is None:
+        raise error
 
 
 def _parts_of_message() -> Generator[Any, None, Any]:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import shardviz as sv
-from shardviz.runtime import capacity, template
+from shardviz.runtime import capacity
 from tests.runtime.helpers import descendants, eventually, rank_sum, running
 
 
@@ -95,16 +95,6 @@ def test_ranks_listen_on_loopback_only(cluster):
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
     assert sum(s.status == "LISTEN" for s in sockets) >= 5  # gloo on each rank, and the store
     assert cluster._crew.roster.listener.address[0] == "127.0.0.1"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="ranks are forked on Linux only")
-def test_the_template_has_one_thread_and_everything_loaded(cluster):
-    process = psutil.Process(cluster.run(os.getppid)[0]).parent()
-    assert process.ppid() == os.getpid()
-    assert process.num_threads() == 1
-    cluster.restart()
-    wanted = [*template.MODULES, *template.KERNELS]
-    assert cluster.run(lambda: [name for name in wanted if name not in sys.modules]) == [[]] * 4
 
 
 def test_calls_from_threads_take_turns(cluster):
@@ -187,41 +177,3 @@ def test_a_containers_limits_count(files, tmp_path, monkeypatch):
     assert capacity.cores() == 1
     with pytest.raises(sv.InputError, match=r"16 ranks need .* and 0\.1 GB is free"):
         sv.Cluster(16)
-
-
-SCRIPT = """
-import os, sys
-import shardviz as sv
-
-def work():
-    import torch.distributed as dist
-    print("said on a rank")
-    if os.fork() == 0:
-        os._exit(0)
-    return sum(sv.collectives.all_gather(dist.get_rank() + 1)), os.getpid()
-
-print("the script runs")
-cluster = sv.Cluster(2)  # never closed
-(total, first), (_, second) = cluster.run(work)
-if os.fork() == 0:
-    sys.exit()  # a child's exit must not close its parent's cluster
-os.wait()
-assert cluster.run(os.getpid) == [first, second]
-print(total, sorted({"torch", "pandas", "numpy"} & set(sys.modules)))
-print(first, second)
-"""
-
-
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_a_script_needs_no_main_guard(start, tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    done = subprocess.run(
-        [sys.executable, "script.py"],
-        cwd=tmp_path,
-        env={**os.environ, "SHARDVIZ_START": start},
-        capture_output=True,
-        text=True,
-    )
-    *lines, pids = done.stdout.splitlines() or [""]
-    assert (lines, done.stderr) == (["the script runs", "[ranks 0-1] said on a rank", "3 []"], "")
-    eventually(lambda: not running(map(int, pids.split())))

@@ -114,6 +114,24 @@ def test_a_death_is_seen_though_a_child_holds_the_ranks_sockets(cluster):
     assert len(running(descendants())) <= before
 
 
+def test_a_rank_that_breaks_its_own_plumbing_takes_no_other_with_it(cluster, patient):
+    before = cluster.run(os.getpid)
+    error = error_of(cluster, lambda: dist.get_rank() == 3 and os.close(sys.stdout.fileno()))
+    assert str(error).startswith("Rank 3 exited with status 1.")
+    assert cluster.run(os.getpid)[:3] == before[:3]
+
+
+def test_ranks_stuck_in_a_group_that_is_still_held_are_replaced(cluster, capsys):
+    cluster.run(lambda: setattr(sys, "held_group", dist.new_group()))
+    error = error_of(
+        cluster, lambda: fail() if dist.get_rank() == 1 else dist.barrier(sys.held_group)
+    )
+    assert error.rank == 1
+    assert cluster.run(rank_sum) == [6] * 4
+    assert "state is gone" in capsys.readouterr().err
+    cluster.restart()
+
+
 def test_exiting_is_an_error_and_no_death(cluster, patient):
     before = cluster.run(os.getpid)
     assert "Rank 2 raised SystemExit: 5" in str(

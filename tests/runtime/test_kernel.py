@@ -115,7 +115,8 @@ def test_the_magic_keeps_variables_and_folds_values(kernel):
     assert (first.value, first.error) == (None, None)
     cell = kernel.run("%%ranks\nprint('hi')\nrank // 2")
     assert (cell.stdout, cell.value) == ("[ranks 0-2] hi\n", "[ranks 0-1] 0\n[rank 2] 1")
-    assert kernel.value("%%ranks\nrank;") is None
+    assert kernel.value("%%ranks  # as before\n'é', rank;  # quiet") is None
+    assert kernel.value("%%ranks\n  two = 2\n  two  # loud;") == "[ranks 0-2] 2"
     assert kernel.value("'rank' in globals()") == "False"
     assert kernel.value("%%ranks\ntorch.eye(2)") == (
         "[ranks 0-2] tensor([[1., 0.],\n                    [0., 1.]])"
@@ -148,7 +149,8 @@ def test_classes_from_the_magic_can_be_pickled_on_the_ranks(kernel):
     [
         ("%%ranks clustr\n1", "InputError: Unknown variable 'clustr'. Did you mean 'cluster'"),
         ("%%ranks total\n1", "InputError: total is a function"),
-        ("%%ranks 0\n1", "InputError: The number of ranks is 0"),
+        ("%%ranks -1\n1", "InputError: The number of ranks is -1"),
+        ("%%ranks cluster\ntotal()", "Only the notebook has total. Add `--send total`"),
         ("%%ranks cluster --send nothing\n1", "InputError: Unknown variable 'nothing'"),
         ("%%ranks cluster --fetch nothing\n1", "InputError: Unknown variable on the ranks"),
         ("%%ranks cluster\nx = (", "SyntaxError"),

@@ -39,6 +39,12 @@ def test_python_and_c_output_is_folded_by_rank(cluster, capsys):
     assert capsys.readouterr().out == "[ranks 0-3] again\n"
 
 
+def test_closing_stdout_costs_no_rank_and_no_later_output(cluster, capsys):
+    cluster.run(lambda: [print("before"), sys.stdout.close()])
+    cluster.run(print, "after")
+    assert capsys.readouterr() == ("[ranks 0-3] before\n[ranks 0-3] after\n", "")
+
+
 def test_output_before_a_fault_is_shown(cluster, patient, capsys):
     with pytest.raises(sv.RankError):
         cluster.run(lambda: dist.get_rank() == 1 and [print("so far"), fail()])

@@ -73,7 +73,7 @@ def test_the_life_of_a_cluster_on_several_machines(home, monkeypatch, capsys):
 
         first = network.launch("first", cluster.command.replace("node=1", "node=2"))
         eventually(lambda: cluster.status().headline.startswith("2 of 3 ranks have joined"), 200)
-        with pytest.raises(sv.RankError, match="2 of 3 ranks are here.*missing: rank 2") as absent:
+        with pytest.raises(sv.RankError, match=r"2 of 3 ranks are.*missing: rank 2") as absent:
             cluster.wait(timeout=0.1)
         second = network.launch("second", cluster.command)
         assert cluster.wait().run(rank_sum) == [3, 3, 3]
@@ -128,7 +128,7 @@ def test_the_commands_are_printed_and_the_token_file_is_private(home, capsys):
 
 def test_a_port_in_use_and_a_short_token_are_refused(listening, home, monkeypatch):
     monkeypatch.delenv("SHARDVIZ_TOKEN")
-    with pytest.raises(sv.InputError, match="Cannot listen on host='127.0.0.1'"):
+    with pytest.raises(sv.InputError, match=r"Cannot listen on host='127.0.0.1'"):
         sv.Cluster.listen(2, port=address_of(listening)[1])
     assert not list(home.glob(".shardviz-*"))
     monkeypatch.setenv("SHARDVIZ_TOKEN", "abc")
