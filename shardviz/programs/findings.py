@@ -64,6 +64,7 @@ def _replicated_results(program: Program, ranks: int) -> Iterator[Finding]:
         and op.phase == "forward"
         and op.where.file
         and op.sharding
+        and not op.literal
         and not any(word in op.sharding for word in ("Partial", "unreduced"))
     ]
     named = {one.bytes for one in program.parameters if largest_tile(one) == one.bytes}

@@ -62,6 +62,7 @@ class Op:
     sharding: str = ""
     bytes: int = 0  # of the whole tensor
     tile_bytes: int = 0  # of one rank's tile
+    literal: bool = False  # made from constants alone, as a mask is
     problem: Mapping[str, Any] | None = (
         None  # JSON values; `sv.axes.resolve(**problem)` explains it
     )

@@ -46,9 +46,9 @@ def test_plans_and_collectives_are_shardys_and_have_the_users_line(model, parall
     assert "unknown" not in set(report.collectives["kind"])
 
 
+BOTH = ("data", "model")
 SPECS = st.sampled_from(
-    [(), ("data",), ("model",), (None, "model"), ("data", "model"), ("model", "data")]
-    + [(("data", "model"),), (None, ("model", "data"))]
+    [(), ("data",), ("model",), (None, "model"), BOTH, BOTH[::-1], (BOTH,), (None, BOTH[::-1])]
 )
 STEPS = {
     "matmul": lambda x, w: x @ w,

@@ -3,7 +3,7 @@
 import pytest
 
 import shardviz as sv
-from shardviz.programs.shardy.compiled import groups_of
+from shardviz.programs.shardy.groups import groups_of
 from tests.programs.jax_models import P, analyse, array, jax, jnp, line_of
 
 

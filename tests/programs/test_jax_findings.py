@@ -162,6 +162,11 @@ def test_large_tensors_left_replicated():
     assert "4.19 MB" in message(report, "replicated-result")
 
 
+def test_a_mask_is_not_called_replicated():
+    report = analyse(lambda x: x * jnp.tri(1024), array((8, 1024, 1024), "data"))
+    assert codes(report) == {"xla-may-differ"}
+
+
 def test_a_shard_in_a_shard_map_is_not_called_replicated():
     mapped = jax.shard_map(jnp.sin, in_specs=P("model"), out_specs=P("model"))
     assert codes(analyse(lambda x: mapped(x), array((4096, 1024), "model"))) == {"xla-may-differ"}

@@ -96,6 +96,8 @@ def test_a_function_is_chosen_by_name():
     text = GATHER.replace("@main", "@one") + "func.func @two() { return }"
     assert sv.programs.from_mlir(text, function="one").moved_bytes == 768
     assert sv.programs.from_mlir(text, function="two").collectives.empty
+    with pytest.raises(sv.InputError, match="only @main"):
+        sv.programs.from_mlir(text, function="one", compiled=True)
     with pytest.raises(sv.InputError, match="Choose one of 'one', 'two' with function="):
         sv.programs.from_mlir(text)
 
@@ -212,11 +214,15 @@ def test_a_module_that_crashes_jaxlib_leaves_this_process_alive():
 
 
 def test_the_process_ends_with_its_parent():
-    script = (
-        "import os, psutil; from shardviz.programs.shardy.child import Child; child = Child('time');"
-        "child.call('sleep', 0, timeout=60); print(psutil.Process().children()[0].pid, flush=True);"
-        "import signal; signal.setitimer(signal.ITIMER_REAL, 0.1); child.call('sleep', 600, timeout=60)"
-    )
+    script = """if True:
+        import psutil, signal
+        from shardviz.programs.shardy.child import Child
+        child = Child("time")
+        child.call("sleep", 0, timeout=60)
+        print(psutil.Process().children()[0].pid, flush=True)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        child.call("sleep", 600, timeout=60)
+    """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
     assert done.returncode == -signal.SIGALRM
     deadline = time.monotonic() + 30

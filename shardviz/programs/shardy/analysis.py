@@ -147,6 +147,10 @@ def _program(module: Module, for_host: str | bytes | None, timeout: float | None
     collectives = [one for one, _ in placed]
     tables = {}
     if for_host is not None:
+        if snapshot.entry != "main":
+            raise InputError(
+                f"XLA compiles only @main. Rename @{snapshot.entry} for compiled=True."
+            )
         theirs = compiled_collectives(for_host, tensors.mesh, sources, timeout)
         tables["compiled"] = beside(collectives, theirs)
     has_lines = any(op.where.file not in ("", name) for op in ledger.ops) or platform is not None

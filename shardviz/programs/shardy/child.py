@@ -37,7 +37,7 @@ class Child:
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "JAX_PLATFORMS": "cpu", **(environment or {})},
-                start_new_session=True,  # An interrupt is for the parent to handle.
+                process_group=0,  # An interrupt is for the parent to handle.
             )
         atexit.register(self.close)
 

@@ -7,17 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
-import numpy as np
 import pandas as pd
 
-from shardviz.axes.mesh import Mesh, all_axes, axis_of, index_on
-from shardviz.axes.pieces import ways, without
+from shardviz.axes.mesh import Mesh
 from shardviz.errors import InputError, ShardvizError
 from shardviz.programs.frames import axes_name
 from shardviz.programs.lines import label
 from shardviz.programs.records import Collective, Line
 from shardviz.programs.shardy import internals
 from shardviz.programs.shardy.child import Child
+from shardviz.programs.shardy.groups import groups_of, integers
 from shardviz.programs.shardy.pricing import price_groups
 from shardviz.programs.shardy.sites import Sources
 from shardviz.programs.shardy.snapshot import Frame
@@ -34,8 +33,6 @@ _KINDS = {
 }
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%\S+ = (\(.*?\)|\S+) ([\w-]+)\((.*)")
 _CALLED = re.compile(r"(condition|body|to_apply|calls|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
-_NUMBERS = r"([\d,]+)"
-_IOTA = rf"\[{_NUMBERS}\](?:T\({_NUMBERS}\))?"
 
 
 def compiled_collectives(
@@ -135,57 +132,10 @@ def _unquoted(text: str) -> str:
     return ast.literal_eval(f"b{text}").decode(errors="replace") if text.isascii() else text[1:-1]
 
 
-def _integers(text: str | None) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", text or "")]
-
-
 def _bytes(result: str) -> int:
-    """The size of a type such as `(f32[8,16]{1,0}, pred[4]{0})`."""
+    """The size of a type such as `(f32[8,16]{1,0}, pred[4]{0})`, where a `pred` has 8 bits."""
     bits = sum(
-        int(re.search(r"\d+|$", element)[0] or 8) * math.prod(_integers(shape))  # type: ignore[index]
+        [*integers(element), 8][0] * math.prod(integers(shape))
         for element, shape in re.findall(r"(\w+)\[([\d,]*)\]", result)
     )
     return -(-bits // 8)
-
-
-def _ranks(shape: str, order: str | None) -> np.ndarray:
-    lengths = _integers(shape)
-    ranks = np.arange(math.prod(lengths)).reshape(lengths)
-    return ranks.transpose(_integers(order)) if order else ranks
-
-
-def groups_of(instruction: str) -> np.ndarray:
-    """A row of ranks for each group, from any of XLA's three notations.
-
-    >>> groups_of("replica_groups=[2,2]<=[2,2]T(1,0)").tolist()
-    [[0, 2], [1, 3]]
-    >>> groups_of("replica_groups=mesh['a'=2,'b'=2] {'a'}").tolist()
-    [[0, 2], [1, 3]]
-    """
-    text = re.split(r"replica_groups=|source_target_pairs=", instruction)[-1]
-    if listed := re.match(r"\{(\{[\d,{}]*\})?\}", text):
-        rows = [_integers(row) for row in re.findall(r"\{[\d,]+\}", listed[0])]
-        width = max(map(len, rows), default=0)
-        return np.array([row + [-1] * (width - len(row)) for row in rows], int).reshape(
-            len(rows), width
-        )
-    if iota := re.match(rf"\[{_NUMBERS}\]<={_IOTA}", text):
-        return _ranks(iota[2], iota[3]).reshape(_integers(iota[1]))
-    named = re.match(
-        rf"mesh\[([^\]]*)\](?:, device_ids=\((?:{_IOTA}|{_NUMBERS})\))? \{{([^}}]*)\}}", text
-    )
-    if not named:
-        raise ShardvizError(f"Cannot read XLA's groups {text[:80]!r}. {internals.version_advice()}")
-    shape = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", named[1])}
-    ranks = (
-        np.array(_integers(named[4]))
-        if named[4]
-        else _ranks(named[2] or str(math.prod(shape.values())), named[3])
-    )
-    mesh = Mesh(shape, device_ids=ranks.ravel().tolist())
-    parts = re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", named[5])
-    axes = [
-        axis_of(mesh, name, (int(pre), int(size)) if size else None) for name, pre, size in parts
-    ]
-    group = index_on(mesh, without(all_axes(mesh), axes))
-    return np.argsort(group, kind="stable").reshape(-1, ways(axes))

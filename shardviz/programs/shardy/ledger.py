@@ -13,6 +13,7 @@ from shardviz.programs.shardy.snapshot import Node, Tensor
 from shardviz.programs.shardy.tensors import Tensors, element_type, whole_bytes
 
 MAX_OPS = 1_000_000
+_FROM_OUTSIDE = ("argument", "cond")  # ops with no operands that are no constants
 _REMEMBERED = 8  # reshards of one tensor, among which a round trip is looked for
 
 
@@ -78,12 +79,13 @@ class Ledger:
                 where=site.where,
                 phase=site.phase,
                 module=site.module,
-                count=context.count,
+                count=context.runs,
                 shape=first.shape,
                 dtype=element_type(first.element)[0],
                 sharding="" if is_shard else tensors.text(first),
                 bytes=whole_bytes(first),
                 tile_bytes=tensors.tile_bytes(first),
+                literal=all(flow.literal for flow in inputs) and site.name not in _FROM_OUTSIDE,
                 problem=problem,
             )
         )

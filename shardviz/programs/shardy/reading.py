@@ -2,8 +2,9 @@
 
 import itertools
 import re
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -20,6 +21,8 @@ from shardviz.programs.shardy.snapshot import (
     Snapshot,
     Tensor,
 )
+
+T = TypeVar("T")
 
 GIVEN = "shardviz.given"  # an op's layouts before reshards are inserted
 WRITTEN = "shardviz.written"  # a reshard that was in the module from the start
@@ -48,8 +51,8 @@ class Reader:
         self._numbers: dict[Any, int] = {}
         self._ids = itertools.count()
         self._type, self._layouts, self._rule = cache(_type), cache(_layouts), cache(_rule)
-        self._frames = cache(self._read_frames)
-        self._place = cache(self._read_place)
+        self._frames = _once_each(self._read_frames)
+        self._place = _once_each(self._read_place)
 
     def snapshot(self, module: Any, entry: str) -> Snapshot:
         ops = [view.operation for view in module.body.operations]
@@ -173,6 +176,19 @@ class Reader:
         if isinstance(location.child_loc, ir.FileLineColLoc):
             return (frames[0]._replace(function=location.name_str),)
         return frames
+
+
+def _once_each(read: Callable[[Any], T]) -> Callable[[Any], T]:
+    """A location is hashed as a Python object, but its attribute by value."""
+    known: dict[Any, T] = {}
+
+    def cached(location: Any) -> T:
+        key = location.attr
+        if key not in known:
+            known[key] = read(location)
+        return known[key]
+
+    return cached
 
 
 def _type(value_type: Any) -> tuple[tuple[int, ...], str]:

@@ -46,7 +46,7 @@ def collective(
         where=site.where,
         axes=price.axes if price else (),
         group_size=price.group_size if price else 0,
-        count=context.count,
+        count=context.runs,
         phase=site.phase,
         implicit=not site.requested,
         op=site.op,
@@ -72,7 +72,7 @@ class Settlement:
         for transfer in self._transfers.get(reshard.node.id, ()):
             if price := self._price(transfer):
                 cause = self._cause(reshard, price)
-                reshard.moved_bytes += price.moved_bytes * reshard.context.count
+                reshard.moved_bytes += price.moved_bytes * reshard.context.runs
                 named = f" ({cause.tensor_name})" if cause.tensor_name else ""
                 yield collective(
                     price,
@@ -94,7 +94,7 @@ class Settlement:
             back=back.site.where,
             home=self._tensors.text(out.source),
             away=self._tensors.text(back.source),
-            moved_bytes=sum(self._least_bytes(one) * one.context.count for one in unpaid),
+            moved_bytes=sum(self._least_bytes(one) * one.context.runs for one in unpaid),
             erased=not any(one.moved_bytes for one in way),
         )
 

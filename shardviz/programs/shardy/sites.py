@@ -18,7 +18,7 @@ _PLUMBING = {"", "closed_call"}
 class Context(NamedTuple):
     """What the calls, loops and branches around an op add to it."""
 
-    count: int = 1
+    runs: int = 1
     scope: str = ""
     caller: Line | None = None
     manual: bool = False  # inside a `shard_map`, where shapes are those of one shard

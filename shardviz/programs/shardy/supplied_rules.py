@@ -51,7 +51,9 @@ def supplied_rule(op: Any) -> str | None:
     if op.name == "chlo.top_k":
         return _top_k(*shapes[:2])
     if op.name == "chlo.ragged_dot":
-        return _ragged_dot(*shapes[:3], str(op.attributes["ragged_dot_dimension_numbers"]))
+        lhs, rhs, group_sizes, _ = shapes
+        numbers = str(op.attributes["ragged_dot_dimension_numbers"])
+        return _ragged_dot(lhs, rhs, group_sizes, numbers)
     if _ELEMENTWISE.fullmatch(op.name) and set(shapes) <= {shapes[-1], ()}:
         builder = _Builder()
         dims = [builder.factor(length) for length in shapes[-1]]

@@ -193,10 +193,8 @@ class Walk:
         self, node: Node, site: Site, body: Block, inputs: list[Flow], flows: Flows, inner: Context
     ) -> list[Flow]:
         """Walk a body, and take what it returns out to the op's results."""
-        outputs, returned = (
-            self._block(body, inputs, flows, inner),
-            self._of(body.nodes[-1].operands),
-        )
+        outputs = self._block(body, inputs, flows, inner)
+        returned = self._of(body.nodes[-1].operands)
         return self._cross_all(site, inner, outputs, returned, "result", self._annotated(node))
 
     def _call(self, node: Node, inputs: list[Flow], flows: Flows, context: Context) -> list[Flow]:
@@ -230,7 +228,7 @@ class Walk:
         if trips is None:
             tested = inner = context._replace(open_loops=(*context.open_loops, site.where))
         else:
-            tested, inner = (context._replace(count=context.count * n) for n in (trips + 1, trips))
+            tested, inner = (context._replace(runs=context.runs * n) for n in (trips + 1, trips))
         self._block(condition, carried, flows, tested)
         outputs = self._through(node, site, body, carried, flows, inner)
         return [f if i in fixed else f._replace(constant=None) for i, f in enumerate(outputs)]
