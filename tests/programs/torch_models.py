@@ -48,10 +48,11 @@ class Experts(nn.Module):
 
     def forward(self, x):
         tokens = x.flatten(0, 1)
-        tokens = tokens[self.router(tokens).flatten().argsort()] * self.router(tokens).sigmoid()
+        gates = self.router(tokens).sigmoid()
+        tokens = (tokens * gates)[gates.flatten().argsort()]
         arrived = all_to_all_single_autograd(tokens, None, None, dist.group.WORLD)
         answers = all_to_all_single_autograd(self.expert(arrived), None, None, dist.group.WORLD)
-        return answers.view_as(x)
+        return x + answers.view_as(x)
 
 
 class Block(nn.Module):
