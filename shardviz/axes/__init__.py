@@ -7,7 +7,7 @@
 ...     results=[("x", None)],
 ... )
 >>> plan.operands
-[[{"x"}, {"y"}], [{"y"}, {}]]
+[[{}, {"y"}], [{"y"}, {"x"}]]
 
 Neither torch nor JAX is imported until one of their objects is asked for.
 """

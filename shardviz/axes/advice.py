@@ -9,7 +9,7 @@ from shardviz.axes.forms import written_as
 from shardviz.axes.mesh import all_axes
 from shardviz.axes.move import padding_share
 from shardviz.axes.pieces import Axes, any_clash, merged, trimmed
-from shardviz.axes.problem import Assignment, Problem, work_ways
+from shardviz.axes.problem import Assignment, Problem
 from shardviz.axes.projection import dims_from
 from shardviz.axes.rule import tensor_names
 from shardviz.axes.shapes import ITEM_SIZES
@@ -130,7 +130,7 @@ def _no_worse(
 ) -> bool:
     """Traffic must not be saved by splitting less, or by moving it where it is not counted."""
     return (
-        work_ways(assignment) >= work_ways(current)
+        changed.work_ways(assignment) >= problem.work_ways(current)
         and changed.blocked_tensor(assignment) is None
         and changed.exchanges_no_more(assignment, current)
         and sum(len(p.overflow) for p in changed.projections)

@@ -41,9 +41,9 @@ def resolve(
     ...     results=['[{"x"}, {}]'],
     ... )
     >>> plan.assignment
-    {'i': ("x",), 'j': (), 'k': ("y",)}
+    {'i': (), 'j': ("x",), 'k': ("y",)}
     >>> plan.moved_bytes
-    7168
+    4864
 
     `operands` and `results` hold one sharding each, in any form that `as_sharding` takes; those
     left out are replicated. `shapes`, and `dtype` if it is a list, name the operands and then the

@@ -23,7 +23,7 @@ CACHED_NUMBERS = 2**21
 
 
 class Floor:
-    """The floor for one tensor. `cuts` are the ways of each factor, and `begun` its first pieces."""
+    """One tensor's floor. `cuts` are the ways of each factor, and `begun` its first pieces."""
 
     def __init__(self, problem: Problem, tensor: int) -> None:
         rule = problem.rule

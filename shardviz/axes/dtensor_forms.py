@@ -85,7 +85,7 @@ def _inserted(later: Axes, axis: Axis, placement: Any) -> Axes:
 
 
 def check_no_stripes(sharding: Sharding, shape: Sequence[int]) -> None:
-    """Refuse an uneven strided shard whose ranks hold other elements than one cut per axis gives."""
+    """Refuse an uneven strided shard, whose ranks need not hold what one cut per axis gives."""
     for dim, (axes, length) in enumerate(zip(sharding.dims, shape, strict=True)):
         in_order = [axis for axis in all_axes(sharding.mesh) if axis in axes]
         if list(axes) != in_order and length % ways(axes[:-1]):
@@ -136,7 +136,7 @@ def _check_same_cuts(sharding: Sharding, shape: tuple[int, ...]) -> None:
         parts = ways(sharding.dims[dim])
         raise InputError(
             f"DTensor cuts dim {dim} once per axis, Shardy once into {parts} parts, and as {parts} "
-            f"does not divide {shape[dim]} their tiles differ. Pad the dim to a multiple of {parts}."
+            f"does not divide {shape[dim]} their tiles differ. Pad it to a multiple of {parts}."
         )
 
 

@@ -8,7 +8,7 @@ from shardviz.axes.advice import Suggestion
 from shardviz.axes.mesh import all_axes
 from shardviz.axes.move import padding_share
 from shardviz.axes.pieces import axes_text, ways, without
-from shardviz.axes.problem import Assignment, Problem, work_ways
+from shardviz.axes.problem import Assignment, Problem
 from shardviz.axes.rule import NEED_REPLICATION, PERMUTATION, Rule, Shape, tensor_names
 from shardviz.axes.shapes import ITEM_SIZES
 from shardviz.axes.sharding import Sharding, tiling_axes
@@ -109,7 +109,7 @@ def _overflow(problem: Problem) -> Iterator[Finding]:
 
 
 def _parallelism(problem: Problem, assignment: Assignment) -> Iterator[Finding]:
-    rule, ranks, parts = problem.rule, problem.mesh.size, work_ways(assignment)
+    rule, ranks, parts = problem.rule, problem.mesh.size, problem.work_ways(assignment)
     given = [ways(tiling_axes(sharding)) for sharding in problem.given]
     whole = [
         rule.names[factor]

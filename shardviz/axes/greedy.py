@@ -19,19 +19,18 @@ def assign_greedily(
     rule = problem.rule
     assignment: list[Axes] = [()] * len(rule.names)
     steps = []
+    full: set[int] = set()  # A factor that was exactly full stays in here if it grows further.
     keys = _candidates(problem, skip)
     while keys:
         keys.sort(reverse=True)
-        waiting = {
-            factor
-            for factor, majors in rule._before.items()
-            if any(ways(assignment[major]) != rule.sizes[major] for major in majors)
-        }
+        waiting = {factor for factor, majors in rule._before.items() if not majors <= full}
         eligible = [key for key in keys if key[3] not in waiting]
         if not eligible:
             break
         *_, factor, _, axes = eligible[0]
         assignment[factor] = axes
+        if ways(axes) == rule.sizes[factor]:
+            full.add(factor)
         field = tuple(
             Candidate(rule.names[f], pieces, weight, gain, f not in waiting)
             for weight, _, gain, f, _, pieces in eligible + [k for k in keys if k[3] in waiting]

@@ -31,7 +31,7 @@ class Mesh:
     <["x"=2, "y"=2], device_ids=[0, 2, 1, 3]>
 
     Devices fill the mesh in row-major order, or in the order of `device_ids`, which are distinct.
-    Rank r is the device with the r-th smallest id. `shape` maps names to sizes; `size` counts ranks.
+    Rank r is the device with the r-th smallest id. `shape` has the sizes; `size` counts ranks.
     """
 
     def __init__(

@@ -105,7 +105,7 @@ class Move:
         return _moved_bytes(self.shape, self.source, self.target, self.dtype)
 
     def peak_bytes(self) -> np.ndarray:
-        """What a rank holds at once: its old tile, and beside it the new one or the shares to add."""
+        """What a rank holds at once: its old tile, with the new one or the shares to add up."""
         old, middle, new = self.old.sizes(), self.middle.sizes(), self.new.sizes()
         shares = (ways(self.reduced_axes) - 1) * self.summed
         unchanged = (new == middle) & (self.new.shared_with(self.middle).sizes() == new)

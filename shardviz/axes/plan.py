@@ -10,7 +10,7 @@ from shardviz.axes import facts, findings
 from shardviz.axes.advice import Suggestion, suggestions
 from shardviz.axes.move import Move
 from shardviz.axes.pieces import Axes, axes_text, ways
-from shardviz.axes.problem import Problem, work_ways
+from shardviz.axes.problem import Problem
 from shardviz.axes.report import Moving, frame, storable
 from shardviz.axes.rule import tensor_names
 from shardviz.axes.sharding import Sharding
@@ -85,7 +85,7 @@ class Plan(Moving):
             {
                 "strategy": name,
                 "assignment": findings.assignment_text(self.rule, choice.assignment),
-                "ways": work_ways(choice.assignment),
+                "ways": self._problem.work_ways(choice.assignment),
                 "moved_bytes": storable(self._problem.moved_bytes(choice.assignment)),
                 "complete": choice.complete,
             }
@@ -135,7 +135,7 @@ class Plan(Moving):
         return cls(facts.problem_from(saved), saved["strategy"], facts.choice_from(saved))
 
     def _headline(self) -> str:
-        op, parts = shorten(self.rule._op), work_ways(self._choice.assignment)
+        op, parts = shorten(self.rule._op), self._problem.work_ways(self._choice.assignment)
         runs = f"This {op} runs {f'{parts:,} ways' if parts > 1 else 'unsplit'}"
         moving = {name: move for name, move in self._moves.items() if move.moved_bytes}
         if not moving:

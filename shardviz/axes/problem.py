@@ -1,7 +1,6 @@
 """An op with its annotations, and what follows once its factors have axes."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +12,7 @@ from shardviz.axes.rule import (
     NEED_REPLICATION,
     PERMUTATION,
     REDUCTION,
+    Dims,
     Rule,
     Shape,
     factors_of_kind,
@@ -36,6 +36,14 @@ class Problem:
     def projections(self) -> list[Projection]:
         pairs = zip(self.rule._tensors, self.given, strict=True)
         return [project(dims, given.dims, self.rule.sizes) for dims, given in pairs]
+
+    @cached_property
+    def _heard(self) -> list[Dims]:
+        """Each tensor's dims without the factors left out of its projection, which never cut it."""
+        return [
+            tuple(tuple(f for f in dim if f in p.axes) for dim in dims) if p.overflow else dims
+            for dims, p in zip(self.rule._tensors, self.projections, strict=True)
+        ]
 
     @cached_property
     def elements(self) -> list[int]:
@@ -71,8 +79,14 @@ class Problem:
         """The shardings that the op runs with."""
         return [
             laid_out(self.mesh, dims_from(dims, assignment, self.rule.sizes), pending, self.nested)
-            for dims, pending in zip(self.rule._tensors, self.pending, strict=True)
+            for dims, pending in zip(self._heard, self.pending, strict=True)
         ]
+
+    def work_ways(self, assignment: Assignment) -> int:
+        """Into how many parts the op's work is split."""
+        if self.rule._op == "reshape":  # Its two sides may use one axis on different factors.
+            return max(ways(tiling_axes(sharding)) for sharding in self.shardings(assignment))
+        return math.prod(map(ways, assignment))
 
     def reduction_axes(self, assignment: Assignment) -> Axes:
         factors = factors_of_kind(self.rule, REDUCTION)
@@ -113,7 +127,7 @@ class Problem:
         ]
 
     def exchanges_no_more(self, assignment: Assignment, than: Assignment) -> bool:
-        """Whether each exchanging factor has only axes that it has in `than`, and exchanged there."""
+        """Whether each exchanging factor does so in `than` too, and has no new axes."""
         factors = self.exchanging_factors(assignment)
         return not factors or (
             set(factors) <= set(self.exchanging_factors(than))
@@ -125,15 +139,11 @@ class Problem:
         if rule.kinds[factor] in (PERMUTATION, NEED_REPLICATION):
             return False
         cuts = []
-        for dims in rule._tensors:
+        for dims, projection in zip(rule._tensors, self.projections, strict=True):
             dim = next((dim for dim in dims if factor in dim), ())
             cuts.append(factor in reached(dim, assignment, rule.sizes))
-            if cuts[-1] and len(dim) > 1 and rule.sizes[factor] % ways(assignment[factor]):
+            uneven = len(dim) > 1 and rule.sizes[factor] % ways(assignment[factor])
+            if cuts[-1] and (uneven or factor not in projection.axes):
                 return False  # The dim's tiles are not whole tiles of its factors.
         count = len(rule.operands)
         return rule.kinds[factor] == REDUCTION or not any(cuts[:count]) or all(cuts[count:])
-
-
-def work_ways(assignment: Sequence[Axes]) -> int:
-    """Into how many parts the op's work is split."""
-    return math.prod(map(ways, assignment))

@@ -145,10 +145,11 @@ def convolution(
         # The image's dim is the larger of windows and window, times what fits of the other.
         across, within = (count, 2, PERMUTATION), (kernel[dim], 1, REDUCTION)
         major, minor = (across, within) if count >= kernel[dim] else (within, across)
-        size = min(major[0], image[dim])
-        builder.add(size, [(0, dim), (major[1], dim)], major[2])
-        if (rest := min(minor[0], image[dim] // size)) > 1:
-            builder.add(rest, [(0, dim), (minor[1], dim)], minor[2])
+        room = image[dim]
+        for length, other, kind in (major, minor):
+            if (size := min(length, room)) > 1:
+                builder.add(size, [(0, dim), (other, dim)], kind)
+                room //= size
     if groups > 1:
         builder.add(groups, [(0, 1), (1, 0), (2, 1)])
     builder.add(kernel[1], [(0, 1), (1, 1)], REDUCTION)

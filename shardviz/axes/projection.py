@@ -9,7 +9,11 @@ from shardviz.axes.rule import Dims
 
 
 class Projection(NamedTuple):
-    """One tensor's axes by factor. `overflow` holds the axes that found no place in a factor."""
+    """One tensor's axes by factor. `overflow` holds the axes that found no place in a factor.
+
+    As in Shardy, the factor after an overflow is empty, and those after that are left out: the
+    tensor has no say on them.
+    """
 
     axes: dict[int, Axes]
     overflow: dict[int, Axes]
@@ -19,11 +23,13 @@ def project(dims: Dims, sharded: Sequence[Axes], sizes: Sequence[int]) -> Projec
     axes: dict[int, Axes] = {}
     overflow: dict[int, Axes] = {}
     for factors, rest in zip(dims, sharded, strict=True):
-        for factor in factors[:-1]:
+        for position, factor in enumerate(factors[:-1]):
             axes[factor], rest = _take(rest, sizes[factor])
             if rest and ways(axes[factor]) != sizes[factor]:
-                overflow[factor], rest = rest, ()
-        axes[factors[-1]] = rest
+                overflow[factor], axes[factors[position + 1]] = rest, ()
+                break
+        else:
+            axes[factors[-1]] = rest
     return Projection(axes, overflow)
 
 

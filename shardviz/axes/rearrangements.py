@@ -91,8 +91,9 @@ def _next_factors(old: _Walk, new: _Walk) -> list[tuple[int, list[_Walk]]]:
         shared = math.gcd(old.left[0], new.left[0])
         return [(shared, [old, new])] if shared > 1 else [(s.left[0], [s]) for s in (old, new)]
     behind, ahead = sorted((old, new), key=lambda side: side.taken)
-    to_meet = ahead.taken // math.gcd(ahead.taken, behind.taken)
-    return [(to_meet if behind.left[0] % to_meet == 0 else behind.left[0], [behind])]
+    # What the two have in common is saved for last, in case they meet before it.
+    step = behind.left[0] // math.gcd(behind.left[0], *ahead.left[:1] or [1])
+    return [(step if step > 1 else behind.left[0], [behind])]
 
 
 def _completed(shape: Any, elements: int) -> Shape:
@@ -133,7 +134,8 @@ def sort(*shapes: Any, dim: int = -1) -> Rule:
 def slice(shape: Any, index: Any) -> Rule:
     """The rule of `tensor[index]`, where `index` is a slice, or a tuple of them.
 
-    >>> sv.axes.slice((4, 64), (slice(None), slice(0, 32)))
+    >>> import numpy as np
+    >>> sv.axes.slice((4, 64), np.s_[:, :32])
     ([i, j])->([i, j]) {i=4, j=64} permutation={j}
     """
     shape = as_shape(shape)

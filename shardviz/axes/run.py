@@ -12,7 +12,7 @@ from shardviz.axes import findings, move, sharding
 from shardviz.axes.boxes import total
 from shardviz.axes.limits import MAX_RUN_BYTES, MAX_RUN_PRODUCTS
 from shardviz.axes.pieces import ways
-from shardviz.axes.problem import Assignment, Problem, work_ways
+from shardviz.axes.problem import Assignment, Problem
 from shardviz.axes.report import compare_traffic, frame, traffic_frame
 from shardviz.axes.rule import tensor_names
 from shardviz.axes.sample import Op, op_of, values
@@ -91,6 +91,7 @@ def run_moves(
     listed = list(moves.values())
     size = listed[0].source.mesh.size
     runs = op if isinstance(op, Op) else None
+    cuts = [ways(axes) for axes in assignment]
     team = team_for(ranks, default=size)
     with team.checking():
         if team.size != size:
@@ -98,8 +99,7 @@ def run_moves(
                 f"The mesh has {size:,} ranks, but ranks= gives {team.size:,}. Leave it out, "
                 "or plan on a mesh of that size."
             )
-        _check_can_run(listed, runs, size // work_ways(assignment))
-    cuts = [ways(axes) for axes in assignment]
+        _check_can_run(listed, runs, size // math.prod(cuts))
     expected = _expected_tiles(listed, runs, size)
     by_rank = team.run(_on_rank, expected, listed, runs, cuts, label="Resharding")
     sent = np.array([[sent for sent, _ in outcomes] for outcomes in by_rank])

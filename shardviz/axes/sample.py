@@ -76,7 +76,7 @@ class Op(NamedTuple):
         dim = self.rule.operands[0].index((whole,))
         if self.name == "concatenate":
             return [library.concatenate(operands, dim)]
-        order = library.argsort(operands[0], dim, stable=True)
+        order = library.argsort(operands[0], axis=dim, stable=True)
         take = np.take_along_axis if library is np else library.take_along_dim
         return [take(operand, order, dim) for operand in operands]
 

@@ -11,7 +11,7 @@ from functools import cache
 from shardviz.axes.bounds import Floor
 from shardviz.axes.mesh import all_axes
 from shardviz.axes.pieces import Axes, Axis, clash, lies_in, merged, ways
-from shardviz.axes.problem import Assignment, Problem, work_ways
+from shardviz.axes.problem import Assignment, Problem
 from shardviz.axes.rule import NEED_REPLICATION, PERMUTATION
 from shardviz.axes.steps import Choice, Step, plain_candidate
 from shardviz.display import byte_size
@@ -65,7 +65,8 @@ class _Search:
 
     def _all_cuts(self) -> Iterator[tuple[int, ...]]:
         """Each way to say how many ways every factor is cut."""
-        rule, size, least = self._problem.rule, self._problem.mesh.size, work_ways(self._shardy)
+        rule, size = self._problem.rule, self._problem.mesh.size
+        least = self._problem.work_ways(self._shardy)
         allowed = [self._allowed_cuts(factor) for factor in range(len(rule.names))]
         most = [math.prod(map(max, allowed[start:])) for start in range(len(allowed) + 1)]
         stack: list[tuple[tuple[int, ...], int]] = [((), 1)]

@@ -27,8 +27,8 @@ class Trim(NamedTuple):
 class Step(NamedTuple):
     """One decision; `str()` gives it as a sentence.
 
-    `kind` is "keep", "follow", "assign", "release", "hand_on" or "search". `factor` has `axes` after
-    it (a release lists the axes given up). `criterion` names what decided, and `reason` says it with
+    `kind` is "keep", "follow", "assign", "release", "hand_on" or "search". `axes` are what
+    `factor` gets, gives up or is handed. `criterion` names what decided, and `reason` says it with
     the numbers. `candidates` are best first, so in an "assign" step the first is the one taken.
     """
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from shardviz.axes.greedy import assign_greedily
+from shardviz.axes.overflow import respread
 from shardviz.axes.pieces import Axes, Axis, common_prefix, merged, overlap, trimmed, ways
 from shardviz.axes.problem import Problem
 from shardviz.axes.rule import (
@@ -21,7 +22,7 @@ from shardviz.axes.steps import Choice, Step, Trim, plain_candidate
 
 def shardy(problem: Problem, *, trim: bool = True, shared_only: bool = False) -> Choice:
     """Shardy's choice. Each option brings back one earlier rule."""
-    special = _overflowing_reshape(problem) or _compatible(problem) or _two_tensors(problem)
+    special = respread(problem) or _compatible(problem) or _two_tensors(problem)
     if special:
         return special
     skip = NEED_REPLICATION if shared_only else None
@@ -55,7 +56,7 @@ def _compatible(problem: Problem) -> Choice | None:
             return None
         used += axes
     step = Step("keep", None, (), "compatible", "the tensors agree on every factor's axes")
-    return Choice(tuple(found[factor] for factor in range(len(rule.names))), (step,))
+    return Choice(tuple(found.get(factor, ()) for factor in range(len(rule.names))), (step,))
 
 
 def _two_tensors(problem: Problem) -> Choice | None:
@@ -100,18 +101,6 @@ def _why_it_leads(winner: tuple[int, ...], loser: tuple[int, ...]) -> tuple[str,
         "earlier tensor": "is as large, is split as many ways and comes first",
     }
     return next(why for why, a, b in zip(reasons.items(), winner, loser, strict=True) if a != b)
-
-
-def _overflowing_reshape(problem: Problem) -> Choice | None:
-    if problem.rule._op != "reshape" or not any(p.overflow for p in problem.projections):
-        return None
-    axes = [tiling_axes(given) for given in problem.given]
-    leader = max((0, 1), key=lambda tensor: ways(axes[tensor]))
-    name = tensor_names(problem.rule)[leader]
-    reason = f"a reshape with overflow starts afresh from the axes of {name}"
-    assignment: list[Axes] = [()] * len(problem.rule.names)
-    steps = _hand_on(problem, axes[leader], assignment, name)
-    return Choice(tuple(assignment), (Step("follow", None, (), "overflow", reason), *steps))
 
 
 def _shared(problem: Problem, factor: int, assignment: list[Axes]) -> Axes:
