@@ -109,16 +109,15 @@ def _sort_on_cpu(batch: Jagged, layout: Layout, traced: bool) -> tuple[torch.Ten
     work = id_cuts + sample_cuts
     shares = [slice(*np.searchsorted(work, span)) for span in spans(int(work[-1]))]
 
-    # numpy's large arrays get huge pages, which fill several times faster than torch's.
-    ranks = np.empty(len(ids), np.uint16)
     counts = np.zeros((len(features), world), np.int64)
     in_threads(
-        lambda own: kernels.find_ranks(
-            ids, id_cuts[own.start :], features[own], routes, ranks, counts[own]
+        lambda own: kernels.count_pieces(
+            ids, id_cuts[own.start :], features[own], routes, counts[own]
         ),
         shares,
     )
     cursors = (counts.T.cumsum().reshape(world, -1).T - counts).copy()
+    # numpy's large arrays get huge pages, which fill several times faster than torch's.
     new_lengths = np.zeros(world * len(lengths), lengths.dtype)
     new_ids = np.empty(len(ids), ids.dtype)
     places = np.empty(len(ids) if traced else 0, np.int64)
@@ -126,7 +125,7 @@ def _sort_on_cpu(batch: Jagged, layout: Layout, traced: bool) -> tuple[torch.Ten
     def scatter(own: slice) -> None:
         pieces = (sample_cuts[own.start :], id_cuts[own.start :], features[own])
         outputs = (new_lengths, new_ids, places)
-        kernels.scatter((lengths, ids, ranks), pieces, routes, cursors[own], outputs)
+        kernels.scatter((lengths, ids), pieces, routes, cursors[own], outputs)
 
     in_threads(scatter, shares)
     signed = new_ids.view(f"i{ids.itemsize}")

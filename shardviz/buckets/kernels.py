@@ -4,24 +4,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import int64, uint64
-from numba.extending import intrinsic
+from numba import float64, int32, int64, uint32, uint64
 
-from shardviz.buckets.routes import (
-    BUCKETS,
-    FITTED,
-    KEEPS_IDS,
-    LIMIT,
-    RECIPROCAL,
-    ROWS,
-    SIZE,
-    WORLD,
-    WRAPS,
-)
+from shardviz.buckets.routes import BUCKETS, FITTED, KEEPS_IDS, LIMIT, ROWS, SIZE, WORLD, WRAPS
 from shardviz.compute import kernel
 
 BLOCK = 2048  # ids whose cells are found at a time, within the first cache
+_MOST_PACKED = 32  # counts that are quicker kept in registers than in memory
+_PACKED_RUN = 224  # under what a byte can count, and a multiple of any vector's width
 
 
 def readonly(array: np.ndarray) -> np.ndarray:
@@ -36,38 +26,29 @@ def words(ids: torch.Tensor) -> np.ndarray:
     return readonly(ids.numpy().view(f"u{ids.element_size()}"))
 
 
-@intrinsic
-def _high_product(_: Any, a: Any, b: Any) -> Any:
-    """The top 64 bits of a × b."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        wide = ir.IntType(128)
-        product = builder.mul(*(builder.zext(argument, wide) for argument in arguments))
-        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
-
-    return uint64(uint64, uint64), generate
-
-
 @kernel
 def find_cells(
     ids: np.ndarray, numbers: np.ndarray, starts: np.ndarray, owners: np.ndarray, cells: np.ndarray
 ) -> None:
     """`Route.cells`, into `cells`."""
-    rows, limit, size, reciprocal = (
-        numbers[ROWS],
-        numbers[LIMIT],
-        numbers[SIZE],
-        numbers[RECIPROCAL],
-    )
+    rows, limit, size = numbers[ROWS], numbers[LIMIT], numbers[SIZE]
     buckets, world = numbers[BUCKETS], numbers[WORLD]
     quick = uint64(0) if numbers[FITTED] else rows
+    # This loop has no branch, so it runs in vectors. A reciprocal that is a shade too small gives
+    # the quotient or one less, since quotients are far below 2**40.
+    reciprocal, largest = (1 - 2.0**-40) / float64(size), uint64(0)
+    for i in range(len(ids)):
+        id_ = uint64(ids[i])
+        largest = max(largest, id_)
+        bucket = uint64(uint32(int32(float64(int64(min(id_, quick))) * reciprocal)))
+        cells[i] = bucket + uint64(id_ - bucket * size >= size)
+    if largest < quick:
+        return
     for i in range(len(ids)):
         id_ = uint64(ids[i])
         if id_ < quick:
-            # Multiplying by the reciprocal gives the quotient or one less.
-            bucket = _high_product(id_, reciprocal)
-            cells[i] = bucket + uint64(id_ - bucket * size >= size)
-        elif id_ < rows:
+            continue
+        if id_ < rows:
             low, width = uint64(0), world
             while width > uint64(1):
                 half = width >> uint64(1)
@@ -85,22 +66,54 @@ def find_cells(
 
 
 @kernel
-def count_cells(
-    ids: np.ndarray, numbers: np.ndarray, starts: np.ndarray, owners: np.ndarray
-) -> np.ndarray:
-    """How many ids fall in each cell."""
-    # Four counters a cell, so that a run of ids in one cell does not wait on one.
-    lanes = np.zeros(4 * len(owners), np.int64)
-    cells = np.empty(BLOCK, np.uint32)
+def add_counts(values: np.ndarray, counts: np.ndarray) -> None:
+    """`counts[value] += 1` for each value."""
+    if len(counts) > _MOST_PACKED:
+        for i in range(len(values)):
+            counts[values[i]] += 1
+        return
+    # Eight counts at a time, as the bytes of one sum, which runs in vectors.
+    for first in range(0, len(values), _PACKED_RUN):
+        run = values[first : first + _PACKED_RUN]
+        left = len(run)
+        for low in range(0, len(counts), 8):
+            packed = uint64(0)
+            for i in range(len(run)):
+                byte = uint64(run[i]) - uint64(low)
+                packed += uint64(byte < uint64(8)) << (byte & uint64(7)) * uint64(8)
+            for place in range(low, min(low + 8, len(counts))):
+                count = int64(packed & uint64(255))
+                counts[uint64(place)] += count
+                left -= count
+                packed >>= uint64(8)
+            if not left:
+                break
+
+
+@kernel
+def to_ranks(cells: np.ndarray, numbers: np.ndarray, owners: np.ndarray) -> None:
+    """Turn cells into the ranks that own them."""
+    world = uint32(numbers[WORLD])
+    if numbers[BUCKETS] == world:
+        for i in range(len(cells)):
+            cells[i] -= world if cells[i] >= world else uint32(0)
+    else:
+        for i in range(len(cells)):
+            cells[i] = owners[cells[i]]
+
+
+@kernel
+def count_ranks(
+    ids: np.ndarray, numbers: np.ndarray, starts: np.ndarray, owners: np.ndarray, counts: np.ndarray
+) -> None:
+    """Add to `counts` how many ids go to each rank."""
+    space = np.empty(BLOCK, np.uint32)
     for first in range(0, len(ids), BLOCK):
         block = ids[first : first + BLOCK]
-        find_cells(block, numbers, starts, owners, cells)
-        for i in range(len(block)):
-            lanes[uint64(4) * cells[i] + uint64(i & 3)] += 1
-    counts = np.zeros(len(owners), np.int64)
-    for lane in range(len(lanes)):
-        counts[lane >> 2] += lanes[lane]
-    return counts
+        ranks = space[: len(block)]
+        find_cells(block, numbers, starts, owners, ranks)
+        to_ranks(ranks, numbers, owners)
+        add_counts(ranks, counts)
 
 
 @kernel
@@ -119,72 +132,65 @@ def add_lengths(lengths: np.ndarray, cuts: np.ndarray, totals: np.ndarray) -> tu
 
 
 @kernel
-def find_ranks(
-    ids: np.ndarray,
-    id_cuts: np.ndarray,
-    features: np.ndarray,
-    routes: Any,
-    ranks: np.ndarray,
-    counts: np.ndarray,
+def count_pieces(
+    ids: np.ndarray, id_cuts: np.ndarray, features: np.ndarray, routes: Any, counts: np.ndarray
 ) -> None:
-    """The rank of every id in some pieces, and `counts[piece, rank]`."""
+    """`counts[piece, rank]` for some pieces of a batch."""
     numbers, starts, all_owners, offsets = routes
-    cells = np.empty(BLOCK, np.uint32)
     for piece in range(len(features)):
-        feature, count, stop = features[piece], counts[piece], id_cuts[piece + 1]
+        feature, own = features[piece], ids[id_cuts[piece] : id_cuts[piece + 1]]
         owners = all_owners[offsets[feature] : offsets[feature + 1]]
-        for first in range(id_cuts[piece], stop, BLOCK):
-            block = ids[first : min(first + BLOCK, stop)]
-            found = ranks[first:]
-            find_cells(block, numbers[feature], starts[feature], owners, cells)
-            for i in range(len(block)):
-                rank = owners[cells[i]]
-                found[i] = rank
-                count[rank] += 1
+        count_ranks(own, numbers[feature], starts[feature], owners, counts[piece])
 
 
 @kernel
-def scatter(
-    batch: Any,
-    pieces: Any,
-    routes: Any,
-    cursors: np.ndarray,
-    outputs: Any,
-) -> None:
+def scatter(batch: Any, pieces: Any, routes: Any, cursors: np.ndarray, outputs: Any) -> None:
     """Write each id at `cursors[piece, rank]`, and count it in its rank's lengths."""
-    lengths, ids, ranks = batch
-    sample_cuts, id_cuts, features = pieces
-    numbers, all_starts, _, _ = routes
-    new_lengths, new_ids, permute = outputs
-    samples, permutes = uint64(len(lengths)), len(permute) > 0
+    (lengths, ids), (sample_cuts, id_cuts, features) = batch, pieces
+    (all_numbers, all_starts, all_owners, offsets), (new_lengths, new_ids, permute) = (
+        routes,
+        outputs,
+    )
+    samples, permutes, one = uint64(len(lengths)), len(permute) > 0, uint64(1)
+    space = np.empty(BLOCK, np.uint32)
     for piece in range(len(features)):
-        route, starts, cursor = (
-            numbers[features[piece]],
-            all_starts[features[piece]],
-            cursors[piece],
-        )
-        keeps, world = route[KEEPS_IDS], route[WORLD]
-        limit = uint64(0) if keeps else route[LIMIT]
-        at = uint64(id_cuts[piece])
-        for sample in range(uint64(sample_cuts[piece]), uint64(sample_cuts[piece + 1])):
-            stop = at + uint64(lengths[sample])
-            while at < stop:
-                id_, rank = uint64(ids[at]), uint64(ranks[at])
-                place = uint64(cursor[rank])
-                cursor[rank] = int64(place) + 1
-                if id_ < limit:
-                    id_ -= starts[rank]
-                elif not keeps:
-                    id_ //= world
-                new_ids[place] = id_
-                new_lengths[rank * samples + sample] += 1
-                if permutes:
-                    permute[at] = place
-                at += uint64(1)
+        feature, cursor, last = features[piece], cursors[piece], id_cuts[piece + 1]
+        numbers, starts = all_numbers[feature], all_starts[feature]
+        owners = all_owners[offsets[feature] : offsets[feature + 1]]
+        keeps, world = numbers[KEEPS_IDS], numbers[WORLD]
+        limit = uint64(0) if keeps else numbers[LIMIT]
+        sample = uint64(sample_cuts[piece])
+        end = id_cuts[piece] + lengths[sample]
+        for first in range(id_cuts[piece], last, BLOCK):
+            block = ids[first : min(first + BLOCK, last)]
+            ranks, i = space[: len(block)], uint64(0)
+            find_cells(block, numbers, starts, owners, ranks)
+            to_ranks(ranks, numbers, owners)
+            while i < uint64(len(block)):
+                while end <= first + int64(i):
+                    sample += one
+                    end += lengths[sample]
+                stop = uint64(min(end - first, len(block)))
+                while i < stop:
+                    id_, rank = uint64(block[i]), uint64(ranks[i])
+                    place = cursor[rank]
+                    cursor[rank] = place + 1
+                    if id_ < limit:
+                        id_ -= starts[rank]
+                    elif not keeps:
+                        id_ //= world
+                    new_ids[uint64(place)] = id_
+                    new_lengths[rank * samples + sample] += 1
+                    if permutes:
+                        permute[uint64(first) + i] = place
+                    i += one
 
 
 def warm_up() -> None:
-    """Compile or load the kernels that an analysis runs."""
+    """Compile or load the kernels that an analysis runs, and `bucketize` as TorchRec calls it."""
+    from shardviz.buckets import Layout, Table, bucketize
     from shardviz.buckets.on_rank import counting
 
     counting.warm_up()
+    ones = torch.ones(1, dtype=torch.int64)
+    bucketize(ones.int(), ones, Layout(Table("warm", 1), 1))

@@ -108,9 +108,11 @@ class Layout:
         words = kernels.words(values)
 
         def count(span: tuple[int, int]) -> np.ndarray:
-            return kernels.count_cells(words[slice(*span)], *route.arrays)
+            counts = np.zeros(self.world_size, np.int64)
+            kernels.count_ranks(words[slice(*span)], *route.arrays, counts)
+            return counts
 
-        return route.by_rank(np.sum(in_threads(count, spans(len(words))), axis=0))
+        return np.sum(in_threads(count, spans(len(words))), axis=0)
 
     def moves(self, world_size: int) -> pd.DataFrame:
         """The runs of rows that change owner in another world size.

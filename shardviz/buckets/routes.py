@@ -15,7 +15,7 @@ from shardviz.buckets.tables import Table, ceil_div
 from shardviz.errors import InputError
 
 # The places in `Route.numbers`.
-ROWS, LIMIT, SIZE, RECIPROCAL, BUCKETS, WORLD, WRAPS, KEEPS_IDS, FITTED = range(9)
+ROWS, LIMIT, SIZE, BUCKETS, WORLD, WRAPS, KEEPS_IDS, FITTED = range(8)
 _SIGN = -(2**63)
 
 
@@ -90,7 +90,7 @@ class Route:
     @cached_property
     def numbers(self) -> np.ndarray:
         table, size = self.table, max(self.bucket_rows, 1)
-        sizes = [table.rows, self.limit, size, (2**64 - 1) // size, self.buckets, self.world_size]
+        sizes = [table.rows, self.limit, size, self.buckets, self.world_size]
         flags = [self.wraps, self.is_managed, table.boundaries is not None]
         return np.array(sizes + flags, dtype=np.uint64)
 

@@ -102,7 +102,7 @@ class Suggestions(list[Suggestion]):
             yield [one.name, f"{one.imbalance:.2f}×", f"{one.latest_imbalance:.2f}×", *flags]
 
     def _today(self) -> str:
-        return f"Today {self[0].before:.2f}×; the floor that the hottest id sets is {self[0].floor:.2f}×."
+        return f"Today {self[0].before:.2f}×; the hottest id sets a floor of {self[0].floor:.2f}×."
 
     def _table(self, chosen: int | None = None) -> Any:
         if not self:

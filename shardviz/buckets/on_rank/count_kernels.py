@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from shardviz.buckets.hashing import FOLDS, HELD_OUT_BELOW, HELD_OUT_BIT, LATEST_BIT, MULTIPLIERS
-from shardviz.buckets.kernels import BLOCK, find_cells
+from shardviz.buckets.kernels import BLOCK, add_counts, find_cells, to_ranks
 from shardviz.compute import kernel
 
 _AHEAD = 16  # ids between asking for a slot and needing it
@@ -40,17 +40,19 @@ def tally(ids: np.ndarray, runs: Any, route: Any, shift: int, totals: Any) -> No
     edges, slots, senders = runs
     numbers, starts, owners = route
     by_cell, by_step, traffic = totals
-    cells = np.empty(BLOCK, np.uint32)
+    space = np.empty(BLOCK, np.uint32)
     for run in range(len(slots)):
         step, sender = by_step[slots[run]], traffic[senders[run] >> shift]
         for first in range(edges[run], edges[run + 1], BLOCK):
             block = ids[first : min(first + BLOCK, edges[run + 1])]
-            find_cells(block, numbers, starts, owners, cells)
-            for i in range(len(block)):
-                rank = uint64(owners[cells[i]])
-                by_cell[cells[i]] += 1
-                step[rank] += 1
-                sender[rank >> uint64(shift)] += 1
+            places = space[: len(block)]
+            find_cells(block, numbers, starts, owners, places)
+            add_counts(places, by_cell)
+            to_ranks(places, numbers, owners)
+            add_counts(places, step)
+            for i in range(len(places)):
+                places[i] >>= shift
+            add_counts(places, sender)
 
 
 @kernel

@@ -1,0 +1,105 @@
+"""Bucketizing, element for element against FBGEMM."""
+
+import numpy as np
+import pytest
+import torch
+
+from shardviz.buckets import Layout, Table, bucketize
+from tests.buckets.references import CASES, fbgemm, fbgemm_arguments, random_batch, random_layout
+from tests.references import require
+
+require("fbgemm_gpu")
+PARTS = ("lengths", "ids", "weights", "positions", "permute")
+
+
+def assert_same(ours, theirs, case):
+    for name, expected in zip(PARTS, theirs, strict=True):
+        actual = getattr(ours, name)
+        assert (actual is None) == (expected is None), (name, case)
+        if expected is not None:
+            assert actual.dtype == expected.dtype and torch.equal(actual, expected), (name, case)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32])
+@pytest.mark.parametrize("managed", [False, True])
+def test_random_layouts(managed, dtype):
+    for seed in range(CASES):
+        random = np.random.default_rng(seed)
+        world = int(random.choice([1, 2, 3, 4, 7, 8, 64, 300]))
+        layout = random_layout(random, world, managed=managed, narrow=dtype is np.int32)
+        uneven, weighted, traced = random.random(3) < 0.5
+        features = len(layout.features)
+        sizes = random.integers(1, 12, features if uneven else 1).repeat(1 if uneven else features)
+        lengths, ids = random_batch(random, layout, sizes, dtype)
+        options = {
+            "weights": torch.rand(len(ids)) if weighted else None,
+            "batch_sizes": sizes.tolist() if uneven else None,
+        }
+        ours = bucketize(lengths, ids, layout, positions=traced, permute=traced, **options)
+        theirs = fbgemm(lengths, ids, fbgemm_arguments(layout), traced=bool(traced), **options)
+        assert_same(ours, theirs, (seed, layout))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("length", [None, 1, 700])
+def test_a_batch_large_enough_for_threads(threads, length, request):
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(threads)
+    random = np.random.default_rng(1)
+    layout = random_layout(random, 8)
+    features = len(layout.features)
+    lengths, ids = random_batch(random, layout, [200_000 // features] * features)
+    if length:
+        lengths = torch.full([len(ids) // length // features * features], length)
+        ids = ids[: lengths.sum()]
+    for traced in (False, True):
+        ours = bucketize(lengths, ids, layout, positions=traced, permute=traced)
+        assert_same(ours, fbgemm(lengths, ids, fbgemm_arguments(layout), traced=traced), layout)
+
+
+def test_custom_boundaries():
+    for seed in range(CASES // 5):
+        random = np.random.default_rng(seed)
+        world = int(random.integers(1, 12))
+        edges = [0, *np.sort(random.integers(0, 101, world - 1)).tolist(), 100]
+        layout = Layout(Table("t", 100, boundaries=edges), world)
+        lengths, ids = random_batch(random, layout, [40])
+        arguments = fbgemm_arguments(layout) | {"block_bucketize_pos": [torch.tensor(edges)]}
+        assert_same(bucketize(lengths, ids, layout), fbgemm(lengths, ids, arguments), edges)
+
+
+def test_managed_tables_are_routed_apart_from_the_others():
+    for seed in range(CASES // 10):
+        random = np.random.default_rng(seed)
+        plain, managed = random_layout(random, 4), random_layout(random, 4, managed=True)
+        renamed = [Table("m", t.rows, kind="managed", buckets=t.buckets) for t in managed.tables]
+        apart = [plain, Layout(renamed[0], 4)]
+        batches = [random_batch(random, one, [5] * len(one.features)) for one in apart]
+        both = Layout([*plain.tables, renamed[0]], 4)
+        ours = bucketize(*map(torch.cat, zip(*batches, strict=True)), both)
+        parts = [
+            fbgemm(*own, fbgemm_arguments(one)) for own, one in zip(batches, apart, strict=True)
+        ]
+        lengths = [part[0].view(4, -1) for part in parts]
+        ids = [part[1].split(own.sum(1).tolist()) for part, own in zip(parts, lengths, strict=True)]
+        assert torch.equal(ours.lengths, torch.cat(lengths, 1).flatten())
+        assert torch.equal(ours.ids, torch.cat([own[rank] for rank in range(4) for own in ids]))
+
+
+@pytest.mark.parametrize("managed", [False, True])
+def test_locate_and_loads(managed):
+    for seed in range(CASES // 3):
+        random = np.random.default_rng(seed)
+        layout = random_layout(random, int(random.choice([1, 3, 8])), managed=managed)
+        sizes = [0] * (len(layout.features) - 1) + [30]
+        ids, name = random_batch(random, layout, sizes)[1], layout.tables[-1].name
+        sizes[-1] = len(ids)
+        lengths, local, *_, permute = fbgemm(
+            torch.ones_like(ids), ids, fbgemm_arguments(layout), batch_sizes=sizes, traced=True
+        )
+        lengths = lengths.view(layout.world_size, -1)
+        located = layout.locate(name, ids)
+        assert located["rank"].tolist() == lengths.argmax(0).tolist(), seed
+        assert located["local_id"].tolist() == local[permute].tolist(), seed
+        assert layout.loads(name, ids).tolist() == lengths.sum(1).tolist(), seed
