@@ -8,26 +8,19 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from shardviz.display import byte_size, counted, listed
-from shardviz.programs.frames import axes_name
+from shardviz.programs.frames import axes_name, frame_of, total
 from shardviz.report import Comparison, Finding
 
 if TYPE_CHECKING:
     from shardviz.programs.report import ProgramReport
 
+Sizes = dict[str, int | None]  # None where nothing could be costed
+
 
 def compare_programs(before: ProgramReport, after: ProgramReport) -> Comparison:
-    def traffic(name: str, keys: list[pd.Series]) -> pd.DataFrame:
-        sides = zip((before, after), keys, strict=True)
-        return _beside(name, *(one.collectives["moved_bytes"].groupby(k).sum() for one, k in sides))
-
-    both = before.collectives, after.collectives
-    frames = {
-        # By their text, since an edit renumbers the lines below it.
-        "lines": traffic("code", [c["code"].where(c["code"] != "", c["where"]) for c in both]),
-        "axes": traffic("axes", [c["axes"].map(axes_name) for c in both]),
-        "kinds": traffic("kind", [c["kind"] for c in both]),
-        "memory": _beside("what", _memory(before), _memory(after)),
-    }
+    old, new = _sizes(before), _sizes(after)
+    keys = {"lines": "code", "axes": "axes", "kinds": "kind", "memory": "what"}
+    frames = {name: _beside(key, old[name], new[name]) for name, key in keys.items()}
     return Comparison(
         _headline(before, after),
         frames,
@@ -38,17 +31,28 @@ def compare_programs(before: ProgramReport, after: ProgramReport) -> Comparison:
     )
 
 
-def _memory(report: ProgramReport) -> pd.Series:
-    return pd.Series({"parameters on the fullest rank": report.memory["parameter_bytes"].max()})
+def _sizes(report: ProgramReport) -> dict[str, Sizes]:
+    found = report.collectives
+
+    def by(keys: pd.Series) -> Sizes:
+        return {key: total(costs) for key, costs in found["moved_bytes"].groupby(keys)}
+
+    return {
+        # By their text, since an edit renumbers the lines below it.
+        "lines": by(found["code"].where(found["code"] != "", found["where"])),
+        "axes": by(found["axes"].map(axes_name)),
+        "kinds": by(found["kind"]),
+        "memory": {"parameters on the fullest rank": int(report.memory["parameter_bytes"].max())},
+    }
 
 
-def _beside(name: str, before: pd.Series, after: pd.Series) -> pd.DataFrame:
+def _beside(name: str, before: Sizes, after: Sizes) -> pd.DataFrame:
     """Both values for each key, the greatest change first."""
-    old, new = before.to_dict(), after.to_dict()
-    rows = [(key, int(old.get(key, 0)), int(new.get(key, 0))) for key in old | new]
-    rows.sort(key=lambda row: (-abs(row[2] - row[1]), -row[2]))
-    changes = [(*row, row[2] - row[1]) for row in rows]
-    return pd.DataFrame(changes, columns=[name, "before", "after", "change"])
+    pairs = [(key, before.get(key, 0), after.get(key, 0)) for key in before | after]
+    rows = [(key, a, b, None if a is None or b is None else b - a) for key, a, b in pairs]
+    rows.sort(key=lambda row: (-abs(row[3] or 0), -(row[2] or 0)))
+    columns = ["before", "after", "change"]
+    return frame_of(rows, [name, *columns], integers=columns)
 
 
 def _headline(before: ProgramReport, after: ProgramReport) -> str:

@@ -29,11 +29,11 @@ def frames_of(program: Program, ranks: int) -> dict[str, pd.DataFrame]:
         "parameters": _parameters(program.parameters),
         "memory": _memory(program.parameters, ranks),
         "ops": _ops(program),
-        "edges": _frame(
+        "edges": frame_of(
             [(one.source, one.target, one.bytes, one.moved_bytes) for one in program.edges],
             ["source", "target", "bytes", "moved_bytes"],
         ),
-        "problems": _frame(
+        "problems": frame_of(
             [(op.id, json.dumps(dict(op.problem))) for op in program.ops if op.problem],
             ["op", "problem"],
         ),
@@ -55,16 +55,19 @@ def total(costs: pd.Series) -> int | None:
     return sum(map(int, known)) if len(known) or not len(costs) else None
 
 
-def _frame(rows: Sequence[Sequence[Any]], columns: list[str]) -> pd.DataFrame:
+def frame_of(
+    rows: Sequence[Sequence[Any]], columns: list[str], integers: Sequence[str] = ("op", "count")
+) -> pd.DataFrame:
+    """Bytes and `integers` stay exact, also beside missing values."""
     frame = pd.DataFrame(rows, columns=columns)
     for index, name in enumerate(columns):
-        if name.endswith("bytes") or name in ("op", "count"):
+        if name.endswith("bytes") or name in integers:
             frame[name] = _integers([row[index] for row in rows])
     return frame
 
 
 def _integers(values: list[int | None]) -> Any:
-    if any(value is not None and value >= 2**63 for value in values):
+    if any(value is not None and abs(value) >= 2**63 for value in values):
         return np.array(values, dtype=float)
     return pd.array(values, dtype="Int64") if None in values else np.array(values, dtype=np.int64)
 
@@ -93,7 +96,7 @@ def _collectives(records: Sequence[Collective]) -> pd.DataFrame:
         for order, one in enumerate(records)
     ]
     columns = ["kind", "moved_bytes", *_PLACE, *_COLLECTIVE, *_TENSOR, "order"]
-    return _dearest_first(_frame(rows, columns))
+    return _dearest_first(frame_of(rows, columns))
 
 
 def _costs(part: pd.DataFrame, everything: int | None) -> tuple[Any, ...]:
@@ -109,14 +112,14 @@ def _by_line(collectives: pd.DataFrame) -> pd.DataFrame:
         for (file, line, where), part in collectives.groupby(["file", "line", "where"], sort=False)
     ]
     columns = ["where", "code", "moved_bytes", "share", "count", "kinds", "file", "line"]
-    return _dearest_first(_frame(rows, columns))
+    return _dearest_first(frame_of(rows, columns))
 
 
 def _by_axes(collectives: pd.DataFrame) -> pd.DataFrame:
     everything = total(collectives["moved_bytes"])
     groups = collectives.groupby(collectives["axes"].map(axes_name), sort=False)
     rows = [(name, *_costs(part, everything)) for name, part in groups]
-    return _dearest_first(_frame(rows, ["axes", "moved_bytes", "share", "count", "kinds"]))
+    return _dearest_first(frame_of(rows, ["axes", "moved_bytes", "share", "count", "kinds"]))
 
 
 def axes_name(axes: Sequence[str]) -> str:
@@ -131,7 +134,7 @@ def largest_tile(parameter: Parameter) -> int:
 def _parameters(parameters: Sequence[Parameter]) -> pd.DataFrame:
     names = ["name", "shape", "dtype", "sharding", "bytes"]
     rows = [[*_fields(one, names), largest_tile(one)] for one in parameters]
-    return _frame(sorted(rows, key=lambda row: -row[-1]), [*names, "tile_bytes"])
+    return frame_of(sorted(rows, key=lambda row: -row[-1]), [*names, "tile_bytes"])
 
 
 def _memory(parameters: Sequence[Parameter], ranks: int) -> pd.DataFrame:
@@ -150,4 +153,4 @@ def _ops(program: Program) -> pd.DataFrame:
         [op.id, op.name, costs.get(op.id, 0), *_place(op.where), *_fields(op, _OP)]
         for op in program.ops
     ]
-    return _frame(rows, ["op", "name", "moved_bytes", *_PLACE, *_OP])
+    return frame_of(rows, ["op", "name", "moved_bytes", *_PLACE, *_OP])

@@ -33,7 +33,7 @@ class ProgramReport(Report):
     0  all_reduce         2400     1
 
     Each of its `frames` is also an attribute: `lines`, `collectives`, `axes`, `setup`,
-    `parameters`, `memory`, `ops` and `edges`. Bytes moved are those that all ranks together receive.
+    `parameters`, `memory`, `ops` and `edges`. Bytes moved are those that all ranks receive.
     """
 
     kind = "program"

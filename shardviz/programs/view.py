@@ -148,7 +148,10 @@ class ProgramView(View[ProgramReport]):
     def _line_costs(self) -> pd.DataFrame:
         """Bytes by line (rows) and axes (columns), for the lines that get a bar."""
         parts = (self._on_line(line) for line in range(min(MOST_BARS, len(self.report.lines))))
-        rows = [one["moved_bytes"].groupby(one["axes"].map(axes_name)).sum() for one in parts]
+        rows = [
+            one["moved_bytes"].astype(float).groupby(one["axes"].map(axes_name)).sum()
+            for one in parts
+        ]
         return pd.DataFrame([row.to_dict() for row in rows], dtype=float).fillna(0)
 
     def _line_bars(self, chosen: int | None, *, with_code: bool = False) -> Panel:

@@ -1,49 +1,16 @@
 """Traces of real ranks, beside torch's own count of the same programs."""
 
-from collections import Counter
-
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import shardviz as sv
-from shardviz.runtime.kept import kept_cluster
 from tests.programs import torch_models as models
 from tests.programs.torch_models import BATCH, TOKENS, WIDTH
+from tests.programs.torch_reference import counted_by_torch, kinds
 
 TILE = BATCH * TOKENS * WIDTH * 4
-TORCH_NAMES = {
-    "all_reduce": "all_reduce",
-    "allreduce_": "all_reduce",
-    "all_gather_into_tensor": "all_gather",
-    "allgather_": "all_gather",
-    "_allgather_base_": "all_gather",
-    "reduce_scatter_tensor": "reduce_scatter",
-    "_reduce_scatter_base_": "reduce_scatter",
-    "all_to_all_single": "all_to_all",
-    "scatter_": "scatter",
-    "broadcast_": "broadcast",
-}
-
-
-def counted_by_torch(fn, *args):
-    def count():
-        from torch.distributed.tensor.debug import CommDebugMode
-
-        with CommDebugMode() as mode:
-            fn(*args)
-        return {op.__name__: times for op, times in mode.get_comm_counts().items()}
-
-    with kept_cluster(4) as cluster:
-        counts = Counter()
-        for name, times in cluster.run(count)[0].items():
-            counts[TORCH_NAMES[name]] += times
-    return counts
-
-
-def kinds(report):
-    return Counter([*report.collectives["kind"], *report.setup["kind"]])
 
 
 @pytest.mark.parametrize("how", ["data", "tensor", "fully_sharded"])

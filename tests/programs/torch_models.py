@@ -123,9 +123,12 @@ def train(model, x):
     return loss
 
 
+def batch():
+    return torch.randn(BATCH, TOKENS, WIDTH, requires_grad=True)
+
+
 def training_step(name, how):
-    x = torch.randn(BATCH, TOKENS, WIDTH, requires_grad=True)
-    train(parallel(MODELS[name](), how), x)
+    train(parallel(MODELS[name](), how), batch())
 
 
 def large_step(layers, width=4096):

@@ -33,7 +33,7 @@ _KINDS = {
 }
 _INPUTS = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensors", "tensor")
 _OUTPUTS = ("output", "outputs", "output_tensor", "output_tensors", "output_lists")
-_REDUCTIONS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 PAIRED = "send or recv"
 
 

@@ -76,7 +76,7 @@ def marking_autograd_nodes(mark: Callable[[], str]) -> Iterator[None]:
 
 def running_node_mark() -> Any:
     """The mark of the autograd node that is running. A gradient's accumulator has no one line."""
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     if node is None or node.name().endswith("AccumulateGrad"):
         return None
     return node.metadata.get("traceback_", [None])[0]

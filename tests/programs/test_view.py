@@ -1,0 +1,90 @@
+"""The programs view, from the kernel's side."""
+
+from dataclasses import replace
+
+import pytest
+
+import shardviz as sv
+from shardviz.programs.records import Collective, Edge, Line, Op
+from tests.display.test_board import drawn
+from tests.programs.sample import MATMUL, PROGRAM, sample
+
+
+@pytest.fixture
+def board():
+    board = sample().widget()
+    yield board
+    board.close()
+
+
+def test_it_opens_on_the_dearest_line_and_the_plan_of_its_op(board):
+    picture = drawn(board)
+    assert "model.py:11, in mlp" in picture and "Around op 2: dot_general" in picture
+    assert sv.axes.resolve(**MATMUL).headline[:20] in picture
+
+
+def test_clicking_a_line_then_an_op(board):
+    pane = board._panes[0]
+    pane._pick("line", 1)
+    assert "model.py:10, in mlp" in drawn(board) and "Around op 1" in drawn(board)
+    assert "The plan of op" not in drawn(board)
+    pane._pick("op", "1:2")
+    assert "model.py:10, in mlp" in drawn(board) and "The plan of op 2" in drawn(board)
+    pane._pick("op", "1:0")
+    pane._pick("line", 0)
+    assert "Around op 2" in drawn(board)
+    assert not any(field.message.value for field in pane.fields.values())
+
+
+def test_the_plans_own_controls_work(board):
+    fields = board._panes[0].fields
+    assert not any(field.control.reruns for field in fields.values())
+    before = drawn(board)
+    step = fields["step"].input
+    step.value = step.min if step.value != step.min else step.max
+    assert drawn(board) != before
+
+
+def test_the_rank_page():
+    board = sv.dashboard(sample()).widget()
+    board.rank, board._tabs.index = 3, 1
+    assert "101 B" in drawn(board, 1) and "data=1, model=1" in drawn(board, 1)
+    board.close()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"collectives": []},
+        {"ops": [], "edges": []},
+        {"collectives": [], "ops": [], "edges": [], "parameters": []},
+        {"collectives": [Collective(kind="unknown", moved_bytes=None, where=Line(), op=0)]},
+        {"edges": [*PROGRAM.edges, Edge(2, 1, 8), Edge(2, 2, 0)]},
+    ],
+)
+def test_odd_programs_are_drawn_every_way(changes, tmp_path):
+    report = sample(**changes)
+    assert report.headline in report._repr_html_()
+    assert report.headline in report.to_html(tmp_path / "page.html").read_text()
+    report.widget().close()
+
+
+def test_a_large_program_with_hostile_names_stays_small_and_says_what_is_left_out():
+    name = "<script>alert(1)</script>$x$ 模型" * 20
+    lines = [Line(f"/{index}/{name}.py", index, name, name) for index in range(300)]
+    one = Collective(kind="all_gather", moved_bytes=0, where=lines[0], cause=name, module=name)
+    report = sample(
+        4096,
+        mesh={name: 4096},
+        collectives=[
+            replace(one, moved_bytes=index, where=lines[index % 300], axes=(name,), op=index)
+            for index in range(3000)
+        ],
+        ops=[Op(id=index, name=name, where=lines[index % 300]) for index in range(3000)],
+        edges=[Edge(index // 50, index, 8) for index in range(1, 3000)],
+        parameters=[],
+    )
+    card, board = report._repr_html_(), report.widget()
+    assert len(card) < 60_000 and "Left out: 292 lines" in card
+    assert "<script>" not in card + drawn(board) and len(drawn(board)) < 200_000
+    board.close()
