@@ -157,7 +157,9 @@ def test_the_mesh_may_be_the_current_one_or_in_the_jitted_function():
 
 
 def test_a_report_is_run_again_on_a_larger_mesh():
-    small = sv.programs.from_jax(*sharded(models.mlp, "tensor"))
+    jitted, weights, x = sharded(models.mlp, "tensor")
+    small = sv.programs.from_jax(jitted, weights, x)
+    weights.clear()
     large = small.rerun(mesh={"data": 2, "model": 8})
     assert large.mesh == {"data": 2, "model": 8}
     assert large.moved_bytes * 3 == small.moved_bytes * 7
@@ -170,7 +172,7 @@ def test_the_platform_changes_the_result_and_is_stated():
     on_cpu = analyse(jnp.linalg.cholesky, array((8, 4, 4), "data"), platform="cpu")
     on_tpu = on_cpu.rerun(platform="tpu")
     assert set(on_tpu.ops["name"]) != set(on_cpu.ops["name"])
-    assert "lowered for tpu. XLA may compile to others" in repr(on_tpu)
+    assert "XLA may compile to other collectives than Shardy's (lowered for tpu)" in repr(on_tpu)
 
 
 def test_shardy_is_used_even_where_it_is_switched_off():

@@ -14,7 +14,7 @@ from shardviz.programs.shardy import internals
 from shardviz.programs.shardy.child import Child
 from shardviz.programs.shardy.compiled import beside, compiled_collectives
 from shardviz.programs.shardy.findings import caveat, findings_of, xla_finding
-from shardviz.programs.shardy.lowering import as_platform, jax_mesh, lowered_text
+from shardviz.programs.shardy.lowering import as_platform, copied, jax_mesh, lowered_text
 from shardviz.programs.shardy.module import Module, read_module
 from shardviz.programs.shardy.reshards import Settlement
 from shardviz.programs.shardy.sites import Sources
@@ -59,6 +59,7 @@ def from_jax(
     _check_options(compiled, timeout)
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs is a dict of the function's keyword arguments, not {kwargs!r}.")
+    args, kwargs = copied((args, kwargs))
     target, on = as_platform(platform), jax_mesh(mesh, (args, kwargs))
     asked = None if on is None else as_mesh(on.abstract_mesh)
     with _one_at_a_time:
@@ -175,7 +176,7 @@ def _program(module: Module, for_host: str | bytes | None, timeout: float | None
         uneven_splits=ledger.uneven_splits,
         findings=[
             *findings_of(placed, walk.supplied, has_lines),
-            xla_finding(platform, tables.get("compiled")),
+            xla_finding(platform, tables.get("compiled"), collectives),
         ],
         caveat=caveat(platform),
         facts={"platform": platform, "jaxlib": internals.jaxlib_version()},

@@ -14,7 +14,7 @@ Placed = Sequence[tuple[Collective, Context]]
 
 def caveat(platform: str | None) -> str:
     lowered = f", for the function as lowered for {platform}" if platform else ""
-    return f"These are Shardy's collectives{lowered}. XLA may compile to others."
+    return f"These are Shardy's collectives{lowered}."
 
 
 def findings_of(placed: Placed, supplied: Iterable[str], has_lines: bool) -> Iterator[Finding]:
@@ -51,19 +51,21 @@ def findings_of(placed: Placed, supplied: Iterable[str], has_lines: bool) -> Ite
         )
 
 
-def xla_finding(platform: str | None, compiled: Any) -> Finding:
+def xla_finding(platform: str | None, compiled: Any, collectives: Iterable[Collective]) -> Finding:
+    lowered = f" (lowered for {platform})" if platform else ""
+    message = f"XLA may compile to other collectives than Shardy's{lowered}. "
     if compiled is None:
-        message = f"{caveat(platform)} Pass compiled=True to list its CPU compiler's beside them."
+        message += "Pass compiled=True to list its CPU compiler's beside them."
     else:
         shardy, xla = (
             f"{counted(int(compiled[f'{side}_count'].sum()), 'collective')} "
             f"({byte_size(compiled[f'{side}_bytes'].sum())})"
             for side in ("shardy", "xla")
         )
-        message = (
-            f"{caveat(platform)} Its CPU compiler gives {xla} against Shardy's {shardy}, and those "
-            "for a GPU or TPU differ again. `compiled` has both, line by line."
-        )
+        message += f"Its CPU compiler gives {xla} against Shardy's {shardy}"
+        if any(one.dtype == "bfloat16" for one in collectives):
+            message += ", and may send bfloat16 as float32"
+        message += ". Its GPU and TPU compilers differ again."
     return Finding("xla-may-differ", "info", message)
 
 

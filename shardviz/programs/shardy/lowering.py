@@ -25,6 +25,13 @@ def as_platform(platform: str | None) -> str:
     return "cuda" if platform == "gpu" else platform
 
 
+def copied(tree: Any) -> Any:
+    """The same leaves in new containers, so that a later edit does not change a `rerun`."""
+    import jax
+
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
 def lowered_text(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mesh: Any, platform: str
 ) -> str:

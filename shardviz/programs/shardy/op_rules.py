@@ -29,6 +29,10 @@ _HANDS_ON = {
 }
 # These exchange data whatever their shardings.
 _EXCHANGES = {"ragged_all_to_all", "send", "recv", "cross-replica-sum"}
+_NAMES_IN_AXES = {
+    "dot_general": "matmul",
+    **{name: name for name in ("concatenate", "reduce", "reshape", "sort", "transpose")},
+}
 _STACKED = {
     "all_gather": ("([i, j])->([i, j]) SIZES", "[{}, {}]"),
     "all_reduce": ("([i, j])->([j]) SIZES reduction={i}", "[{}]"),
@@ -121,7 +125,7 @@ class OpRules:
             "results": texts[len(operands) :],
             "shapes": [list(tensor.shape) for tensor in ends],
             "dtype": [plan_dtype(tensor) for tensor in ends],
-            "op": "reshape" if name == "reshape" else None,
+            "op": _NAMES_IN_AXES.get(name),
         }
 
     def _is_elementwise(self, text: str) -> bool:
