@@ -13,6 +13,7 @@ import numpy as np
 
 from shardviz.axes.boxes import boxes_of, total
 from shardviz.axes.mesh import index_on
+from shardviz.axes.move import padding_share
 from shardviz.axes.pieces import Axes, lies_in, ways
 from shardviz.axes.problem import Problem
 from shardviz.axes.rule import REDUCTION, factors_of_kind
@@ -33,6 +34,7 @@ class Floor:
         self._boxes = boxes_of(self._shape, self._given)
         self._itemsize = ITEM_SIZES[problem.dtypes[tensor]]
         self._replicated = problem.elements[tensor] * self._mesh.size
+        self._even = not padding_share(self._shape, self._given)
         self._is_result = tensor >= len(rule.operands)
         self._given_elements = total(self._boxes.sizes())
         # Sums that stay pending cost nothing, so then the floor leaves the reduction out.
@@ -57,7 +59,10 @@ class Floor:
         elements = 0 if kept is None else max(0, needed - self._sum(kept))
         if self._reductions:
             group = math.prod(cuts[factor] for factor in self._reductions)
-            fuses = sliced and self._scatters(parts * group, begun)
+            # Slicing moves nothing, unless an uneven tile reaches out of the one it is cut from.
+            fuses = (
+                sliced and not (elements and self._even) and self._scatters(parts * group, begun)
+            )
             elements += (1 if fuses else 2) * (running - running // group)
         return elements * self._itemsize
 

@@ -91,6 +91,9 @@ def _next_factors(old: _Walk, new: _Walk) -> list[tuple[int, list[_Walk]]]:
         shared = math.gcd(old.left[0], new.left[0])
         return [(shared, [old, new])] if shared > 1 else [(s.left[0], [s]) for s in (old, new)]
     behind, ahead = sorted((old, new), key=lambda side: side.taken)
+    gap, apart = divmod(ahead.taken, behind.taken)
+    if not apart and behind.left[0] % gap == 0:
+        return [(gap, [behind])]
     # What the two have in common is saved for last, in case they meet before it.
     step = behind.left[0] // math.gcd(behind.left[0], *ahead.left[:1] or [1])
     return [(step if step > 1 else behind.left[0], [behind])]

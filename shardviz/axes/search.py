@@ -17,7 +17,7 @@ from shardviz.axes.steps import Choice, Step, plain_candidate
 from shardviz.display import byte_size
 
 # Counted in floors on a small mesh, not in seconds, so that every machine gives the same answer.
-EFFORT = 45_000
+EFFORT = 30_000
 PRICING_EFFORT = 12
 
 

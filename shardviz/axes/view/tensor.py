@@ -1,0 +1,153 @@
+"""The views of one tensor's tiles, of its reshard, and of a run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardviz.axes.boxes import Boxes
+from shardviz.axes.report import Reshard, Tiles
+from shardviz.axes.rule import Shape
+from shardviz.axes.run import Run
+from shardviz.axes.sharding import Sharding
+from shardviz.axes.view import parts
+from shardviz.axes.view.chips import mesh_chips, sharding_chips
+from shardviz.axes.view.plane import Plane, index_text
+from shardviz.display import (
+    Axis,
+    Block,
+    Control,
+    Panel,
+    Section,
+    State,
+    View,
+    byte_size,
+    markup,
+    palette,
+    rank_bars,
+    traffic_map,
+)
+
+
+class TilesView(View[Tiles]):
+    title = "Tiles"
+
+    @property
+    def _tensors(self) -> parts.Annotated:
+        return {"sharding": (self.report.shape, self.report.sharding)}
+
+    def controls(self, state: State) -> Sequence[Control]:
+        entries = parts.entries(self.report.mesh, self._tensors)
+        return [*entries, *parts.dim_controls(state, self.report.sharding)]
+
+    def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
+        mesh, (sharding,) = parts.edited(self.report.mesh, self._tensors, edits)
+        return {"mesh": mesh, "sharding": sharding}
+
+    def blocks(self, state: State) -> Sequence[Block]:
+        held = _bars("Memory by rank", "holds", self.report.tiles["bytes"], state["rank"])
+        return [*self._of_rank(state), held]
+
+    def card(self) -> Sequence[Block]:
+        tiles = self.report
+        dims = parts.telling_dims(tiles.sharding)
+        return [_tile_table("Who holds what", tiles.shape, tiles.sharding, tiles._boxes, dims)]
+
+    def rank_page(self, rank: int) -> Sequence[Block]:
+        return self._of_rank({"rank": rank})
+
+    def _of_rank(self, state: State) -> list[Block]:
+        tiles, rank = self.report, state["rank"]
+        own, dims = tiles._boxes.of(rank), parts.chosen_dims(state, tiles.sharding)
+        plane = Plane(tiles.shape, tiles.sharding, tiles._boxes, dims, own.starts[:, 0].tolist())
+        size = int(tiles.tiles["bytes"][rank])
+        note = f"Rank {rank} holds [{index_text(tiles._boxes, rank)}], {byte_size(size)}."
+        held = {"holds": [tuple(plane.corners(own)[0].tolist())]} if size else {}
+        about = _about(tiles.sharding) + parts.place_of(tiles.mesh, rank)
+        return [Section("", about, wide=True), plane.panel("Tiles", held, note)]
+
+
+class ReshardView(View[Reshard]):
+    title = "Reshard"
+
+    def __init__(self, report: Reshard) -> None:
+        super().__init__(report)
+        self._ends = report.source, report.target
+        self._tensors = {
+            "source": (report.shape, report.source),
+            "target": (report.shape, report.target),
+        }
+        self._traffic = parts.Traffic(report)
+
+    def controls(self, state: State) -> Sequence[Control]:
+        entries = parts.entries(self.report.mesh, self._tensors)
+        return [*entries, *parts.dim_controls(state, *self._ends)]
+
+    def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
+        mesh, (source, target) = parts.edited(self.report.mesh, self._tensors, edits)
+        return {"mesh": mesh, "source": source, "target": target}
+
+    def blocks(self, state: State) -> Sequence[Block]:
+        report, rank = self.report, state["rank"]
+        return [
+            *parts.before_and_after("tiles", report._move, state),
+            self._traffic.block(rank),
+            _bars("Peak memory by rank", "peak", report.loads["peak_bytes"], rank),
+        ]
+
+    def card(self) -> Sequence[Block]:
+        move, dims = self.report._move, parts.telling_dims(*self._ends)
+        return [
+            _tile_table("Before", move.shape, move.source, move.old, dims),
+            _tile_table("After", move.shape, move.target, move.new, dims),
+        ]
+
+    def rank_page(self, rank: int) -> Sequence[Block]:
+        report = self.report
+        panels = parts.before_and_after("tiles", report._move, {"rank": rank})
+        return [*parts.tiles_of_rank(report.mesh, report._moves, rank), *panels]
+
+    def notable_ranks(self) -> Sequence[int]:
+        return parts.busiest(self.report)
+
+
+class RunView(View[Run]):
+    title = "Run"
+
+    def blocks(self, state: State) -> Sequence[Block]:
+        traffic, rank = self.report.traffic, state["rank"]
+        columns = traffic["source"], traffic["target"], traffic["bytes"]
+        return [
+            *self.card(),
+            traffic_map("Traffic", *columns, ranks=self.ranks, rank=rank),
+            _bars("Sent by rank", "sent", self._by("source"), rank),
+        ]
+
+    def card(self) -> Sequence[Block]:
+        header = ["tensor", "pattern", "bytes planned", "bytes sent", "largest error"]
+        table = markup.table(header, self.report.reshards.itertuples(index=False))
+        return [Section("Planned and measured", table, wide=True)]
+
+    def rank_page(self, rank: int) -> Sequence[Block]:
+        sent, received = (byte_size(self._by(end)[rank]) for end in ("source", "target"))
+        return [Section("", f"Rank {rank} sent {sent} and received {received}.", wide=True)]
+
+    def _by(self, end: str) -> np.ndarray:
+        traffic = self.report.traffic
+        return np.bincount(traffic[end], traffic["bytes"], self.ranks)
+
+
+def _bars(title: str, name: str, sizes: Any, rank: int) -> Panel:
+    options = {"colours": {name: palette.PURPLE}, "y": Axis(unit="bytes")}
+    return rank_bars(title, {name: sizes}, rank=rank, mean=False, wide=False, **options)
+
+
+def _about(sharding: Sharding) -> markup.Markup:
+    return markup.paragraph(sharding_chips(sharding), " on the ", mesh_chips(sharding.mesh))
+
+
+def _tile_table(
+    title: str, shape: Shape, sharding: Sharding, boxes: Boxes, dims: tuple[int | None, int | None]
+) -> Section:
+    table, note = Plane(shape, sharding, boxes, dims, [0] * len(shape)).table()
+    return Section(title, _about(sharding) + table, wide=True, note=note)
