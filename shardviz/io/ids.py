@@ -65,8 +65,8 @@ def convert(cells: Any, spelling: Spelling) -> IdColumn:
     if is_plain and spelling.kind != "text" and not spelling.missing:
         return _integers(cells, spelling)
     array = to_arrow(cells)
-    if spelling.bracketed and is_text_type(array.type):
-        array = _split_brackets(array)
+    if spelling.listed and is_text_type(array.type):
+        array = _split_lists(array)
     return _lists(array, spelling) if is_list_type(array.type) else _scalars(array, spelling)
 
 
@@ -104,10 +104,10 @@ def _lists(array: pa.Array, spelling: Spelling) -> IdColumn:
     return IdColumn(ids.values, lengths, ids.missing + array.null_count, ids.unsigned)
 
 
-def _split_brackets(texts: pa.Array) -> pa.Array:
-    """Lists of texts from "[1, 2]" or numpy's "[1 2]"."""
+def _split_lists(texts: pa.Array) -> pa.Array:
+    """Lists of texts from "[1, 2]", numpy's "[1 2]", or "1|2"."""
     inner = pc.utf8_trim(texts, "[], \n")
-    lists = pc.split_pattern_regex(inner, r"[,\s]+")
+    lists = pc.split_pattern_regex(inner, r"[,|;\s]+")
     return pc.if_else(pc.equal(inner, ""), pa.scalar([], lists.type), lists)
 
 
@@ -128,8 +128,8 @@ def _typed(array: pa.Array, spelling: Spelling) -> pa.Array:
         row = pc.index(array.is_valid(), True).as_py()
         raise BadId(str(kind), "is no type for ids. Choose a column of integers or text", row)
     if spelling.missing:
-        listed = pc.is_in(array.cast(pa.large_string()), pa.array(spelling.missing))
-        array = pc.if_else(listed, None, array)
+        absent = pc.is_in(array.cast(pa.large_string()), pa.array(spelling.missing))
+        array = pc.if_else(absent, None, array)
     if pa.types.is_integer(array.type) and spelling.kind != "text":
         return array
     texts = array.cast(pa.large_string())

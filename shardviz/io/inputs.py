@@ -74,7 +74,10 @@ def open_rows(data: Any) -> Rows:
         raise InputError(f"{listed[0]} names over {MOST_FILES:,} files, the limit. Narrow it.")
     sources = [open_file(path, file) for path, file in paths]
     if not any(source.columns for source in sources):
-        raise InputError(f"{sources[0].name} holds no rows. Choose another file.")
+        raise InputError(
+            f"{sources[0].name} holds no rows. Choose another file; or if its ids begin with # "
+            "or %, as comments do, pass sv.File(path, skip_lines=0)."
+        )
     return _rows([source for source in sources if source.columns])
 
 

@@ -83,7 +83,7 @@ class Rows:
         """Read these columns as strings, whatever they look like, as suits labels."""
         surveyed = {name: self._column(name) for name in self.columns}
         for name in self.columns if columns is None else map(self.find, columns):
-            spelling = replace(surveyed[name].spelling, kind="text", bracketed=False)
+            spelling = replace(surveyed[name].spelling, kind="text", listed=False)
             surveyed[name] = replace(surveyed[name], spelling=spelling, dtype="string")
         return replace(self, _surveyed=surveyed)
 

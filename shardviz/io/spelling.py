@@ -48,7 +48,7 @@ class Spelling:
     kind: str | None = None  # "integer", "hex" or "text"; None leaves the cells' own type
     thousands: str | None = None
     missing: tuple[str, ...] = ()
-    bracketed: bool = False  # cells are lists, written as "[1, 2]"
+    listed: bool = False  # cells are lists, written as "[1, 2]", "1|2" or "1 2"
     wide: bool = False  # int32 cells become int64, as other files hold the column so
 
 

@@ -16,6 +16,8 @@ from shardviz.io.spelling import BadId, Spelling, guess_kind, is_missing
 
 FILES_SAMPLED = 4
 _BRACKETED = re.compile(r"\[[-\d.,\s]*\]")
+_JOINED = re.compile(r"\d+([|; ]\d+)+")
+_ONE_NUMBER = re.compile(r"\d+|\d{1,3}( \d{3})+")
 _DATE_OR_FLAG = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b.*|true|false", re.IGNORECASE)
 _UNIX_SECONDS = range(700_000_000, 2_200_000_000)
 
@@ -35,17 +37,25 @@ def survey(holders: Sequence[tuple[Source, str]]) -> Column:
     text_holders = [held for held in holders if _holds_text(id_type(held[0].type(held[1])))]
     texts = [text for source, name in text_holders[:FILES_SAMPLED] for text in _texts(source, name)]
     present = [text for text in texts if not is_missing(text)]
-    bracketed = bool(present) and all(map(_BRACKETED.fullmatch, present))
+    listed = _are_lists(present)
     source, name = (text_holders or holders)[0]
     missing = tuple(source.options.missing)
-    resembles = "integer" if bracketed else guess_kind([t for t in present if t not in missing])
+    resembles = "integer" if listed else guess_kind([t for t in present if t not in missing])
     # Strings that a typed format holds in every file are meant as strings.
     is_string = all(map(_holds_text, types)) and all(held[0].typed for held in text_holders)
     kind = _stated_kind(source, name) or ("text" if text_holders and is_string else resembles)
     narrow = types == {pa.int32()}
-    spelling = Spelling(kind, source.thousands, missing, bracketed and kind != "text", not narrow)
+    spelling = Spelling(kind, source.thousands, missing, listed and kind != "text", not narrow)
     dtype = "string" if kind == "text" else "int32" if narrow else "int64"
     return Column(spelling, dtype, resembles)
+
+
+def _are_lists(texts: list[str]) -> bool:
+    if all(map(_BRACKETED.fullmatch, texts)):
+        return bool(texts)
+    # One such cell is a bad row, and "1 234" one number.
+    several = [text for text in texts if not _ONE_NUMBER.fullmatch(text)]
+    return len(several) > 1 + len(texts) // 20 and all(map(_JOINED.fullmatch, several))
 
 
 def _holds_text(kind: pa.DataType) -> bool:

@@ -100,6 +100,7 @@ def test_every_way_to_save_gives_the_same_ids(way, write, small_blocks):
     [
         ("1 2\n2 30\n30 1\n", ["0", "1"]),
         ("# Nodes: 3 Edges: 3\n# FromNodeId\tToNodeId\n1\t2\n2\t30\n30\t1\n", None),
+        ("# FromNodeId\tToNodeId\t\n1\t2\t\n2\t30\t\n30\t1\t\n", None),
         ("% sym unweighted\n% 3 3 3\n1 2 \n  2   30\n% more\n30\t1\n", ["0", "1"]),
         ("%%MatrixMarket matrix coordinate pattern\n% a\n30 30 3\n1 2\n2 30\n30 1\n", ["0", "1"]),
         ("1 2 {}\n2 30 {'weight': 2}\n30 1 {}\n", ["0", "1"]),
@@ -167,6 +168,26 @@ def test_a_target_beside_an_id_is_a_label(write):
     assert read(write("source,target\n0,8\n")) == {"source": [0], "target": [8]}
 
 
+@pytest.mark.parametrize("mark", "|; ")
+def test_lists_joined_by_a_mark(mark, write):
+    path = write("user,seen\n1,2_30_4\n2,5\n3,\n4,6_7\n".replace("_", mark))
+    assert read_lists(path)["seen"] == [[2, 30, 4], [5], [], [6, 7]]
+
+
+def test_spaces_that_group_digits_make_no_list(write):
+    assert read(write("id;n\n1 234;1\n56 789;1\n7;1\n"), ["id"]) == {"id": [1234, 56789, 7]}
+
+
+def test_a_quote_that_is_never_closed_swallows_no_rows(write):
+    with pytest.raises(InputError, match="line 3: a quote opens a cell and is never closed"):
+        read(write('user,note\n1,a\n7,"b\n8,b\n9,b\n'), ["user"])
+
+
+def test_an_id_reads_the_same_beside_another_encoding(write):
+    path = write("id\nJosé\n".encode() + "José\n".encode("cp1252") + b"a\x81\na\x8d\n")
+    assert read(path) == {"id": ["José", "José", "a\x81", "a\x8d"]}
+
+
 def test_lists_that_pandas_wrote(write):
     path = write('user,history\n1,"[1, 2]"\n2,[]\n3,[4 5 6]\n')
     assert read_lists(path)["history"] == [[1, 2], [], [4, 5, 6]]
@@ -201,6 +222,7 @@ def test_a_bad_row_is_named_by_file_and_line(cell, words, rows_above, write):
         ("id\n1\n2\n3\n?\n", "missing=", {"missing": ["?"]}, [1, 2, 3, None]),
         ("id\n10\n11\n12\nff\n", "ids='hex'", {"ids": "hex"}, [16, 17, 18, 255]),
         ("id\n01\n2\n3\nx\n", "ids='text'", {"ids": {"ID": "text"}}, ["01", "2", "3", "x"]),
+        ("#a,1\n#b,2\n", "skip_lines=0", {"skip_lines": 0}, ["#a", "#b"]),
         ("ana,li\nbo,cy\ndi,ed\n", "header=", {"header": False}, ["ana", "bo", "di"]),
     ],
 )

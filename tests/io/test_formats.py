@@ -55,6 +55,16 @@ def test_large_ids_lists_and_missing_cells(name, tmp_path, small_blocks):
     assert [column.missing for column in columns.values()] == [1, 2]
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_nested_fields_are_columns(name, tmp_path):
+    users = [{"id": 7, "seen": {"items": [1, 2]}}, None, {"id": 8, "seen": {"items": []}}]
+    WRITERS[name](pa.table({"price": [0.5] * 3, "user": users}), tmp_path / name)
+    assert read_lists(tmp_path / name) == {
+        "user.id": [[7], [], [8]],
+        "user.seen.items": [[1, 2], [], []],
+    }
+
+
 @pytest.mark.parametrize(
     ("array", "ids"),
     [

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardviz.io.cells import is_list_type
@@ -16,18 +17,33 @@ from shardviz.io.formats.source import Chunk, FileSource, batch_rows, overlap
 from shardviz.io.limits import SAMPLE_ROWS
 
 READ_BUFFER = 1 << 20  # without one, Arrow holds a column's whole row group
+Names = tuple[str, ...]  # from a field of the schema down through its structs
+
+
+def _leaves(names: Names, kind: pa.DataType) -> Iterator[tuple[Names, pa.DataType]]:
+    if not pa.types.is_struct(kind):
+        yield names, kind
+        return
+    for field in kind:
+        yield from _leaves((*names, field.name), field.type)
 
 
 class ColumnarSource(FileSource):
     """A file with a schema, whose rows lie in groups of known size."""
 
-    schema: pa.Schema
+    fields: dict[str, tuple[Names, pa.DataType]]  # by column; a struct's are as "user.id"
     bounds: list[int]  # the row at which each group starts, and the total
 
     def describe(self, schema: pa.Schema, group_rows: Iterable[int]) -> None:
-        self.check_width(len(schema))
-        self.schema = schema.remove_metadata()
-        self.columns = [name for name in schema.names if schema.get_field_index(name) >= 0]
+        self.fields = {
+            ".".join(names): (names, kind)
+            for field in schema
+            if schema.get_field_index(field.name) >= 0  # not one of two with the same name
+            for names, kind in _leaves((field.name,), field.type)
+        }
+        self.check_width(len(self.fields))
+        self.columns = list(self.fields)
+        self.positions = {name: at for at, name in enumerate(schema.names)}
         self.bounds = list(accumulate(group_rows, initial=0))
 
     def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
@@ -35,7 +51,15 @@ class ColumnarSource(FileSource):
         raise NotImplementedError
 
     def type(self, column: str) -> pa.DataType:
-        return self.schema.field(column).type
+        return self.fields[column][1]
+
+    def roots(self, columns: Sequence[str]) -> list[str]:
+        """The schema's own fields that hold these columns."""
+        return list(dict.fromkeys(self.fields[column][0][0] for column in columns))
+
+    def cells(self, batch: Any, column: str) -> Any:
+        root, *inner = self.fields[column][0]
+        return pc.struct_field(batch[root], inner) if inner else batch[root]
 
     def count(self, columns: Sequence[str]) -> int:
         return self.bounds[-1]
@@ -51,7 +75,7 @@ class ColumnarSource(FileSource):
             for batch in self.batches(columns, groups, stop - first):
                 rows = overlap(first, len(batch), start, stop)
                 if rows.start < rows.stop:
-                    cells = [batch[column][rows] for column in columns]
+                    cells = [self.cells(batch, column)[rows] for column in columns]
                     yield self.numbered(cells, first + rows.start)
                 first += len(batch)
                 if first >= stop:
@@ -69,13 +93,14 @@ class ParquetSource(ColumnarSource):
     def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
         with pq.ParquetFile(self.path, buffer_size=READ_BUFFER, pre_buffer=False) as file:
             read = partial(
-                file.iter_batches, row_groups=groups, columns=list(columns), use_threads=False
+                file.iter_batches, row_groups=groups, columns=self.roots(columns), use_threads=False
             )
             ids_per_row: float = len(columns)
             if most > SAMPLE_ROWS and any(is_list_type(self.type(name)) for name in columns):
                 # The footer has this count too, but Arrow aborts the process if it is damaged.
                 for first in islice(read(SAMPLE_ROWS), 1):
-                    ids_per_row = sum(map(_count_ids, first.columns)) / len(first)
+                    ids = sum(_count_ids(self.cells(first, name)) for name in columns)
+                    ids_per_row = ids / len(first)
             for batch in read(min(most, batch_rows(ids_per_row))):
                 batch.validate(full=True)  # nothing else checks that text is UTF-8
                 yield batch
@@ -112,7 +137,7 @@ class ArrowSource(ColumnarSource):
     def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
         """Writers choose any size of batch, so small ones are joined and large ones cut."""
         step, held, rows = min(most, batch_rows(len(columns))), [], 0
-        with self._open(sorted(map(self.schema.get_field_index, columns))) as reader:
+        with self._open(sorted(self.positions[name] for name in self.roots(columns))) as reader:
             for batch in self._groups(reader, groups):
                 batch.validate(full=True)  # the format trusts its offsets
                 for low in range(0, len(batch), step):

@@ -14,7 +14,14 @@ from shardviz.errors import InputError
 from shardviz.io import limits
 from shardviz.io.cells import to_arrow
 from shardviz.io.file import File
-from shardviz.io.formats.dialect import ONE_COLUMN, WHITESPACE, Dialect, Record, guess_separator
+from shardviz.io.formats.dialect import (
+    ONE_COLUMN,
+    RECORDS_WEIGHED,
+    WHITESPACE,
+    Dialect,
+    Record,
+    guess_separator,
+)
 from shardviz.io.formats.header import fit_names, is_header, skip_titles, table_width
 from shardviz.io.formats.stream import TextStream
 from shardviz.io.formats.text import TextSource, line_starts
@@ -43,11 +50,14 @@ class DelimitedSource(TextSource):
     def _first_lines(self) -> list[bytes]:
         """Enough lines to hold the first rows, however many lines are to be skipped."""
         lines: list[bytes] = []
+        filled, skipped = 0, self.options.skip_lines or 0
         for _, _, data in self.blocks(limits.SAMPLE_BYTES):
-            lines += data.removesuffix(b"\n").split(b"\n")
-            rest = lines[self.options.skip_lines or 0 :][-100:]
-            rows = [line for line in rest if line.strip() and not _COMMENT.match(line)]
-            if len(rows) > 2 or len(lines) > limits.MOST_LINES_ABOVE:
+            for line in data.removesuffix(b"\n").split(b"\n"):
+                lines.append(line)
+                filled += len(lines) > skipped and bool(line.strip()) and not _COMMENT.match(line)
+                if filled > 2 * RECORDS_WEIGHED:
+                    return lines
+            if filled > 2 or len(lines) > limits.MOST_LINES_ABOVE:
                 break
         return lines
 
@@ -56,15 +66,20 @@ class DelimitedSource(TextSource):
         skipped, sep = self.options.skip_lines or 0, self.options.sep
         if lines[skipped:] and (stated := _SEP_LINE.fullmatch(lines[skipped])):
             skipped, sep = skipped + 1, sep or stated[1].decode()
-        remarks = list(takewhile(lambda t: not t.strip() or _COMMENT.match(t), lines[skipped:]))
+        has_comments = self.options.skip_lines is None  # else the table is known to begin here
+        top = lines[skipped:] if has_comments else []
+        remarks = list(takewhile(lambda line: not line.strip() or _COMMENT.match(line), top))
         skipped += len(remarks)
         remarks = [line for line in remarks if line.strip()]
         if remarks and remarks[0].startswith(b"%%MatrixMarket"):
             skipped += 1  # the matrix's size
-        body = b"\n".join(b"" if _is_comment(line) else line for line in lines[skipped:])
+        body = b"\n".join(
+            b"" if has_comments and _is_comment(line) else line for line in lines[skipped:]
+        )
         sep = sep or guess_separator(body, [suffix.lower() for suffix in self.path.suffixes])
         # Elsewhere "#" may begin an id, unless the file opens with such a comment.
-        marks = "#%" if sep == WHITESPACE else "".join({chr(r.lstrip()[0]) for r in remarks})
+        marks = "".join({chr(remark.lstrip()[0]) for remark in remarks})
+        marks = "#%" if sep == WHITESPACE and has_comments else marks
         self.dialect = Dialect(sep, marks)
         records = self.dialect.filled_records(body)
         if not records:
@@ -104,33 +119,25 @@ class DelimitedSource(TextSource):
 
     def _remarked_names(self, remarks: list[bytes], width: int) -> list[str]:
         """The names in a last comment such as SNAP's "# FromNodeId  ToNodeId"."""
-        records = self.dialect.filled_records(remarks[-1].lstrip(b" \t#%")) if remarks else []
+        records = (
+            self.dialect.filled_records(remarks[-1].lstrip(b" \t#%") + b"\n") if remarks else []
+        )
         names = records[0].cells if records else []
         are_names = len(names) == width and not any(map(is_number, names))
         is_sure = self.dialect.sep not in (WHITESPACE, ONE_COLUMN) or any(map(names_ids, names))
         return names if are_names and is_sure else []
 
-    def _closed(self, data: bytes, end: int) -> int:
-        """How far up to `end` every quote that opens a cell is closed."""
-        if not self.dialect.quoted or data.find(b'"', 0, end) < 0:
-            return end
-        inside = rb"[^%s\n]" % re.escape(self.dialect.delimiter.encode())
-        outside = rb'(?:[^"]++|(?<=%s)"|"(?:[^"]++|"")*+")*+' % inside
-        return re.compile(outside).match(data, 0, end).end()  # type: ignore[union-attr]
-
     def whole_records(self, data: bytes) -> int:
-        end = data.rfind(b"\n") + 1
-        while (closed := self._closed(data, end)) < end:
-            end = data.rfind(b"\n", 0, closed) + 1
-        return end
+        return self.dialect.whole_records(data)
 
     def tidy(self, text: bytes) -> bytes:
         text = self.dialect.plain(text)
         delimiter, marks = self.dialect.delimiter.encode(), self.dialect.comments.encode()
         padding = b" \t" + delimiter + (b'"' if b'""' in text and len(self.columns) > 1 else b"")
         suspect = np.zeros(256, bool)
-        suspect[list(padding + marks + self.header_line[:1])] = True
-        if not suspect[line_starts(text)].any():
+        suspect[list(padding + marks)] = True
+        repeats_header = self.header_line and self.header_line in text
+        if not (repeats_header or suspect[line_starts(text)].any()):
             return text
         no_rows = [rb"(?:[ \t%s]%s)++" % (re.escape(delimiter), b'|""' * (b'"' in padding))]
         if marks:
@@ -140,7 +147,7 @@ class DelimitedSource(TextSource):
         return re.sub(rb"\n(?:%s)(?=\n)" % b"|".join(no_rows), b"\n", b"\n" + text)[1:]
 
     def count_rows(self, text: bytes, line: int) -> int:
-        if self.dialect.quoted and b'"' in text:  # a cell may span lines
+        if not self.dialect.has_one_record_a_line(text):
             return len(self.parse(text, line, self.columns[:1])[0])
         return super().count_rows(text, line)
 

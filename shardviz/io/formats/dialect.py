@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, islice
 
+import numpy as np
+
 from shardviz.io.limits import LONGEST_LINE
 from shardviz.io.spelling import is_number
 
@@ -55,6 +57,29 @@ class Dialect:
             text = _AFTER_EDGE.sub(b"", text.replace(b"\n ", b"\n"))
         return text.replace(b"\n ", b"\n").replace(b" \n", b"\n").removeprefix(b" ")
 
+    def has_one_record_a_line(self, text: bytes) -> bool:
+        """Whether it is sure, at a glance, that no line ends within a quoted cell."""
+        if not self.quoted or b'"' not in text:
+            return True
+        data = np.frombuffer(b"\n" + text, np.uint8)
+        quotes = np.flatnonzero(data == ord('"'))
+        # Counting quotes is sound only if every other one opens a cell, or doubles the last.
+        before = data[quotes[::2] - 1]
+        opens = (before == ord(self.delimiter)) | (before == ord("\n")) | (before == ord('"'))
+        inside = np.searchsorted(quotes, np.flatnonzero(data == ord("\n"))) & 1
+        return bool(opens.all() and not inside.any())
+
+    def whole_records(self, data: bytes) -> int:
+        """How many of the bytes lie before the last line end that is outside quotes."""
+        end = data.rfind(b"\n") + 1
+        if self.has_one_record_a_line(data):
+            return end
+        in_cell = rb"[^%s\n]" % re.escape(self.delimiter.encode())
+        closed = re.compile(rb'(?:[^"]++|(?<=%s)"|"(?:[^"]++|"")*+")*+' % in_cell)
+        while (reached := closed.match(data, 0, end).end()) < end:  # type: ignore[union-attr]
+            end = data.rfind(b"\n", 0, reached) + 1
+        return end
+
     def records(self, text: bytes) -> Iterator[Record]:
         """The records of a plain text, empty lines left out. This is the slow, exact way."""
         reader = csv.reader(
@@ -77,7 +102,8 @@ class Dialect:
 
 def _unpadded(cell: str) -> str:
     """A space before a cell's quotes hides them from the parser."""
-    return re.sub(r'^"(.*)"$', r"\1", cell.strip())
+    cell = cell.strip()
+    return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
 
 
 def usual_width(rows: Sequence[Sequence[str]]) -> int:

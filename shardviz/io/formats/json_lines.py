@@ -31,7 +31,8 @@ class JsonSource(TextSource):
             text = self.tidy(stream.to_utf8(data))
             names = {name: None for record in self._records(text, line) for name in record}
             self.check_width(len(names))
-            self.columns = [name for name in names if name.isprintable()]
+            parents = {name.rpartition(".")[0] for name in names}  # these may be null in places
+            self.columns = [name for name in names if name.isprintable() and name not in parents]
             if self.columns:
                 self.types = _quick_types(text)
                 break
@@ -55,16 +56,26 @@ class JsonSource(TextSource):
                 continue
             try:
                 record = _DECODER.decode(data.decode())
+                record = _flat(record) if isinstance(record, dict) else "another kind of value"
             except (ValueError, RecursionError) as error:
                 record = getattr(error, "msg", "nested too deeply")
-            else:
-                record = record if isinstance(record, dict) else "another kind of value"
             if isinstance(record, str):
                 raise InputError(
                     f"{self.name}, line {number:,} is not a JSON object ({record}). "
                     "Put one whole object on each line."
                 )
             yield record
+
+
+def _flat(record: dict[str, Any]) -> dict[str, Any]:
+    """With an inner object's fields named as "user.id"."""
+    flat = {}
+    for key, value in record.items():
+        if isinstance(value, dict):
+            flat.update({f"{key}.{inner}": cell for inner, cell in _flat(value).items()})
+        else:
+            flat[key] = value
+    return flat
 
 
 def _read(text: bytes, schema: pa.Schema | None) -> pa.Table:

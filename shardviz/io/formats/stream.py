@@ -30,6 +30,16 @@ _WIDE_STARTS = {
     rb"[^\0]\0[^\0]\0": "utf-16-le",
     rb"\0[^\0]\0[^\0]": "utf-16-be",
 }
+_AS_WINDOWS = "shardviz-cp1252"
+
+
+def _as_windows(error: Any) -> tuple[str, int]:
+    """Byte by byte, so that an id reads the same in whichever block, and no two ids merge."""
+    byte = error.object[error.start : error.start + 1]
+    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
+
+
+codecs.register_error(_AS_WINDOWS, _as_windows)
 
 
 def _match(patterns: dict[bytes, str], start: bytes) -> str | None:
@@ -103,10 +113,7 @@ class TextStream:
             except UnicodeError as error:
                 raise InputError(f"{self.path}: {error}. Pass another encoding=.") from None
         elif not data.isascii():
-            try:
-                data.decode()
-            except UnicodeError:
-                data = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace").encode()
+            data = data.decode(errors=_AS_WINDOWS).encode()
         if not data.isascii():
             data = data.replace(codecs.BOM_UTF8, b"")  # files joined by `cat` have several
         if b"\r" in data:

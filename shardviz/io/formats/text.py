@@ -33,7 +33,7 @@ class Block:
 def line_starts(text: bytes) -> np.ndarray:
     """The first byte of each line of a text that ends in LF."""
     data = np.frombuffer(text, np.uint8)
-    return np.concatenate([data[:1], data[1:][data[:-1] == ord("\n")]])
+    return np.concatenate([data[:1], data[1:].take(np.flatnonzero(data[:-1] == ord("\n")))])
 
 
 class TextSource(FileSource):
@@ -80,6 +80,11 @@ class TextSource(FileSource):
                         f"{limits.LONGEST_LINE >> 20} MiB. Look for a quote that is never closed, "
                         "or put each record on its own line."
                     )
+            if self.whole_records(held + b"\n") <= len(held):
+                raise InputError(
+                    f"{self.name}, line {line:,}: a quote opens a cell and is never closed. "
+                    "Close it, or remove it."
+                )
             if held:
                 yield offset, line, held
 
