@@ -59,7 +59,7 @@ def _shardings(context: click.Context, param: click.Parameter, texts: tuple[str,
     metavar="8x32",
     help="Once for each operand of an einsum, or each tensor of a rule.",
 )
-@click.option("--dtype", help="[default: float32]")
+@click.option("--dtype", help="Of every tensor.  [default: float32]")
 @click.option("--strategy", help="shardy, erase, common_prefix or best.  [default: shardy]")
 @click.option("--op", help="The op of a rule, if it is reshape, sort or concatenate.")
 @click.option("--run", is_flag=True, help="Also move real tiles on as many ranks as the mesh has.")

@@ -61,16 +61,7 @@ def command(
     described = [*(_listed(listing) if listing else []), *map(_described, tables)]
     made = [_table(arguments) for arguments in described]
     report = sv.buckets.analyze(files(data), made or None, **options.stated(given))
-    output.deliver(
-        [report],
-        advice=lambda report: "" if given["loads_only"] else _remedies(report),
-        max_imbalance=max_imbalance,
-    )
-
-
-def _remedies(report: "sv.buckets.BucketReport") -> str:
-    remedies = report.suggest()
-    return f"What would even the load, best first:\n{remedies!r}" if remedies else ""
+    output.deliver([report], max_imbalance=max_imbalance)
 
 
 def _described(text: str) -> dict[str, Any]:

@@ -16,7 +16,14 @@ Examples:
 @click.command(
     "doctor", epilog=EXAMPLES, short_help="Check the installation, and say how to mend it."
 )
-@click.option("--ranks", type=click.IntRange(1), default=2, metavar="N", help="[default: 2]")
+@click.option(
+    "--ranks",
+    type=click.IntRange(1),
+    default=2,
+    show_default=True,
+    metavar="N",
+    help="How many all-reduce.",
+)
 @click.option(
     "--device",
     type=click.Choice(["cpu", "cuda"]),

@@ -10,6 +10,7 @@ from shardviz.cli.text import say
 from shardviz.errors import InputError, ShardvizError
 
 REACHED, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130
+_CURES = "sep|header|skip_lines|encoding|ids|missing|thousands|tables|world_size|timeout"
 
 
 class Commands(click.Group):
@@ -34,12 +35,12 @@ class Commands(click.Group):
 
 
 def _flags_for(message: str, command: click.Command) -> str:
-    """Messages name Python's arguments; this names the flags that stand for them."""
+    """Cures name Python's arguments; this names the flags that stand for them."""
     flags = {
         param.name: "/".join([*param.opts, *param.secondary_opts])
         for param in command.params
         if isinstance(param, click.Option)
     }
-    names = dict.fromkeys(re.findall(r"\b(\w+)=", message))
+    names = dict.fromkeys(re.findall(rf"\b({_CURES})=", message))
     pairs = [f"{name}= is {flags[name]}" for name in names if name in flags]
     return f"\nOn the command line, {', '.join(pairs)}." if pairs else ""

@@ -58,8 +58,12 @@ def with_ranks(command: Command) -> Command:
         click.option(
             "--ranks", default=4, metavar="N", help="Work on N local ranks.  [default: 4]"
         ),
-        click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: cpu]"),
-        click.option("--timeout", type=float, metavar="SECONDS", help="[default: 600]"),
+        click.option(
+            "--device", type=click.Choice(["cpu", "cuda"]), help="Where they work.  [default: cpu]"
+        ),
+        click.option(
+            "--timeout", type=float, metavar="SECONDS", help="For each pass.  [default: 600]"
+        ),
     )
     @functools.wraps(command)
     def run(ranks: Any, device: str | None, timeout: float | None, **given: Any) -> None:

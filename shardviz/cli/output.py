@@ -1,23 +1,18 @@
 """What every command does with its reports: print them, write them, and judge them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from shardviz.cli.exits import REACHED
 from shardviz.cli.options import Command, options
-from shardviz.cli.text import say, say_finding, say_table
+from shardviz.cli.text import say, say_report
 from shardviz.errors import InputError
 from shardviz.report import SEVERITIES, Report
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 SUFFIX = ".shardviz"
 
@@ -34,24 +29,17 @@ class Output:
         self,
         reports: Sequence[Report],
         *,
-        table: Callable[[Report], pd.DataFrame] = lambda report: report.summary,
-        advice: Callable[[Any], str] = lambda report: "",
+        frame: str | None = None,
         max_imbalance: float | None = None,
     ) -> None:
         """Files are written whatever the verdict, so that a stopped pipeline leaves the cause."""
         if self.as_json:
             texts = ", ".join(report.to_json() for report in reports)
             click.echo(texts if len(reports) == 1 else f"[{texts}]")
-        for at, report in enumerate([] if self.as_json else reports):
-            say("\n" * bool(at) + report.headline, bold=True)
-            say(f"{report.origin}.", dim=True)
-            say_table(table(report), self.rows)
-            if report.findings:
-                say()
-            for finding in report.findings:
-                say_finding(finding)
-            if words := advice(report):
-                say(f"\n{words}")
+        else:
+            for at, report in enumerate(reports):
+                say(nl=at > 0)
+                say_report(report, frame, self.rows)
         for path in self._write(reports):
             say(f"Wrote {path}", err=True)
         reasons = [reason for report in reports for reason in self._judge(report, max_imbalance)]
@@ -109,9 +97,10 @@ def with_output(*, html: str | None = None, fail_on: str = "never") -> Callable[
             click.option(
                 "--rows",
                 type=click.IntRange(0),
-                default=30,
+                default=40,
+                show_default=True,
                 metavar="N",
-                help="Print at most N rows of a table; 0 is all.  [default: 30]",
+                help="Print at most N rows of a table; 0 is all.",
             ),
             click.option(
                 "--fail-on",

@@ -24,7 +24,7 @@ To get such a file from JAX:
 @click.argument("modules", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False))
 @click.option("--function", metavar="NAME", help="The one to analyse.  [default: main]")
 @click.option("--compiled", is_flag=True, help="Also ask XLA's CPU compiler for its collectives.")
-@click.option("--timeout", type=float, metavar="SECONDS", help="[default: 600]")
+@click.option("--timeout", type=float, metavar="SECONDS", help="For each step.  [default: 600]")
 @options.compare
 @with_output()
 def command(output: Output, modules: tuple[str, ...], compare: bool, **given: Any) -> None:

@@ -1,7 +1,6 @@
 """`shardviz show`."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -46,8 +45,4 @@ def command(
     if csv:
         reports[0].to_csv(csv, frame=frame)
         say(f"Wrote {csv}", err=True)
-
-    def table(report: sv.Report) -> Any:
-        return report.summary if frame is None else report.frames[frame]
-
-    output.deliver(reports, table=table, max_imbalance=max_imbalance)
+    output.deliver(reports, frame=frame, max_imbalance=max_imbalance)

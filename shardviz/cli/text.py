@@ -6,9 +6,12 @@ import re
 import shutil
 import sys
 import textwrap
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from shardviz.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,12 +23,31 @@ _COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def _visible(text: str) -> str:
+    return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
+
+
 def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
     """Print any text: it can neither steer the terminal nor fail to encode."""
     encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
-    text = _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
-    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    text = _visible(text).encode(encoding, "backslashreplace").decode(encoding)
     click.echo(click.style(text, **style) if style else text, err=err, nl=nl)
+
+
+def say_report(report: Any, frame: str | None, most: int) -> None:
+    """The headline, the summary or the named frame, the findings, and any remedies."""
+    say(report.headline, bold=True)
+    say(f"{report.origin}.", dim=True)
+    if frame is None and report.kind == "axes":
+        _say_table(report.factors, most)
+    _say_table(report.summary if frame is None else report.frames[frame], most)
+    say(nl=bool(report.findings))
+    for finding in report.findings:
+        say_finding(finding)
+    if frame is None and report.kind == "buckets":
+        with suppress(InputError):  # a report of the loads alone has none
+            if remedies := report.suggest():
+                say(f"\nWhat would even the load, best first:\n{remedies!r}")
 
 
 def say_finding(finding: Finding) -> None:
@@ -37,7 +59,7 @@ def say_finding(finding: Finding) -> None:
     say(text.removeprefix(finding.severity))
 
 
-def say_table(frame: pd.DataFrame, most: int) -> None:
+def _say_table(frame: pd.DataFrame, most: int) -> None:
     """The first `most` rows, or all for 0. Numbers line up on the right, and text on the left."""
     from shardviz.display.wording import text_width
 
@@ -69,4 +91,4 @@ def _cell(column: str, value: Any) -> str:
         return byte_size(value)
     elif isinstance(value, float):
         return amount(value)
-    return shorten(" ".join(str(value).split()), WIDEST_CELL)
+    return shorten(_visible(" ".join(str(value).split())), WIDEST_CELL)

@@ -1,0 +1,134 @@
+"""Each command's options reach its analysis."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import shardviz as sv
+from tests.references import require
+
+MATMUL = "--mesh x=4,y=2 --operand x,y --operand y,x --result x,_"
+MODULE = """sdy.mesh @mesh = <["x"=4]>
+func.func @main(%a: tensor<8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"x"}]>}) -> tensor<8xf32> {
+  %b = sdy.sharding_constraint %a <@mesh, [{}]> : tensor<8xf32>
+  return %b : tensor<8xf32>
+}"""
+
+
+@pytest.fixture
+def column(shardviz):
+    def column(line, frame, name):
+        return [row[name] for row in json.loads(shardviz(f"{line} --json").stdout)["frames"][frame]]
+
+    return column
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        "ik,kj->ij --shape 8x32 --shape 32,16",
+        "'([i, k], [k, j])->([i, j]) {i=8, j=16, k=32} reduction={k}'",
+    ],
+)
+def test_axes_takes_an_einsum_or_a_rule(shardviz, op):
+    printed = shardviz(f"axes {op} {MATMUL} --dtype bfloat16 --strategy erase --save plan").stdout
+    plan = sv.load("plan")
+    same = sv.axes.resolve(
+        sv.axes.einsum("ik,kj->ij", (8, 32), (32, 16)),
+        mesh={"x": 4, "y": 2},
+        operands=[("x", "y"), ("y", "x")],
+        results=[("x", None)],
+        dtype="bfloat16",
+        strategy="erase",
+    )
+    assert (plan.moved_bytes, str(plan.operands)) == (same.moved_bytes, str(same.operands))
+    assert printed.startswith(plan.headline) and "\nfactor " in printed and "\ntensor " in printed
+
+
+@pytest.mark.parametrize(
+    "sharding", ["x+y,_", "x+y", """'[{"x", "y"}, {}]'""", "\"P(('x', 'y'))\""]
+)
+def test_axes_reshards_one_tensor_on_real_ranks(shardviz, sharding):
+    line = f"axes --shape 8x8 --mesh x=2,y=2 --operand {sharding} --result _,_ --run --json"
+    plan, run = json.loads(shardviz(line).stdout)
+    assert (plan["origin"]["measured"], run["origin"]["measured"]) == (False, True)
+    assert run["frames"]["reshards"][0]["moved_bytes"] == 4 * 3 * 64  # each lacks 3 tiles
+
+
+def test_axes_lays_out_one_tensor(column):
+    assert column("axes --shape 10x4 --mesh x=4 --operand x", "tiles", "elements") == [
+        12,
+        12,
+        12,
+        4,
+    ]
+
+
+def test_buckets(column):
+    assert column("buckets log.csv --table item=400", "loads", "ids") == [6, 1, 1, 0]
+    assert column("buckets log.csv --table item=400 --world-size 2", "loads", "ids") == [7, 1]
+    uneven = "--table 'all=1_000,features=item+user,boundaries=0+2+4+100+1000,pooled=false'"
+    assert column(f"buckets log.csv {uneven} --loads-only", "loads", "ids") == [4, 5, 5, 2]
+    assert set(column("buckets log.csv", "loads", "table")) == {"user", "item"}
+
+
+def test_tables_from_a_file_and_from_flags(shardviz):
+    Path("tables.json").write_text('[{"name": "item", "rows": 400, "dim": 8}]', "utf-8-sig")
+    shardviz("buckets log.csv --tables tables.json --table user=80,kind=virtual,buckets=8 --save r")
+    assert list(sv.load("r").layout.tables) == [
+        sv.buckets.Table("item", 400, dim=8),
+        sv.buckets.Table("user", 80, kind="virtual", buckets=8),
+    ]
+
+
+def test_the_readers_options_and_several_files(column):
+    for name in ("a.dat", "b.dat"):
+        Path(name).write_text("1 2 3\nff\t1.001\n?\t2\n", "utf-16")
+    reading = "--sep tab --skip-lines 1 --names k,n --ids k=hex --missing ? --thousands ."
+    line = f"buckets a.dat b.* {reading} --encoding utf-16 --table k=400 --table n=2000"
+    assert column(line, "loads", "ids") == [0, 0, 2, 0, 2, 0, 2, 0]
+
+
+def test_ranks_of_its_own(shardviz):
+    printed = shardviz("buckets log.csv --ranks 2 --device cpu --timeout 100").stdout
+    assert "Measured on 2 gloo ranks" in printed
+
+
+def test_splits_gives_gigls_totals_and_audit_reads_what_it_writes(shardviz, column):
+    pd.DataFrame({"a": range(0, 7624, 2), "b": range(1, 7624, 2)}).to_csv("edges.csv", index=False)
+    assert "6,197 train, 718 val, 709 test" in shardviz("splits edges.csv --write nodes").stdout
+    assert "6,197 train" in shardviz("audit nodes --fail-on error").stdout
+    shardviz("splits --nodes edges.csv --column b --val 0 --test 0 --save report")
+    assert sv.load("report").totals == {"train": 3812, "val": 0, "test": 0}
+
+
+def test_audit_names_splits_by_file_or_as_told(shardviz, column):
+    Path("day=1").mkdir()
+    Path("day=1/train.csv").write_text("src,dst\n1,2\n2,3\n")
+    Path("test.csv.txt").write_text("src,dst\n3,2\n")
+    shardviz("audit day=1/train.csv test.csv.txt --fail-on error")
+    shardviz("audit day=1/train.csv test.csv.txt --fail-on error --undirected", status=1)
+    leaks = column("audit old=day=1 new=test.csv.txt --undirected", "conflicts", "splits")
+    assert leaks == [["old", "new"]]
+
+
+def test_program(shardviz, column):
+    require("jax")
+    Path("before.mlir").write_text(MODULE)
+    Path("after.mlir").write_text(MODULE.replace("[{}]", '[{"x"}]'))
+    assert column("program before.mlir", "collectives", "moved_bytes") == [4 * 3 * 8]
+    assert "before.mlir:3" in shardviz("program before.mlir --html page.html").stdout
+    assert "96 B" in shardviz("program before.mlir after.mlir --compare").stdout
+    assert "not valid MLIR" in shardviz("program log.csv", status=2).stderr
+
+
+def test_demo(shardviz):
+    printed = shardviz("demo --save reports").stdout
+    reports = [sv.load(path) for path in sorted(Path("reports").iterdir())]
+    assert [report.kind for report in reports] == ["axes", "axes-run", "buckets", "splits"]
+    assert all(report.headline in printed for report in reports)
+    assert printed.count("Measured on 4 gloo ranks") == 3
+    page = Path("shardviz-demo.html").read_text("utf-8")
+    assert reports[2].headline in page and "<script src=" not in page
