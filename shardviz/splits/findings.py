@@ -56,7 +56,10 @@ def disagreement(row: Any) -> str:
 def split_findings(report: SplitReport) -> Iterator[Finding]:
     facts = report._facts
     yield from _conflicts(report)
-    for name, about in facts["types"].items():
+    for name, about in (facts["types"] or {NODE: {"nodes": 0}}).items():
+        if not about["nodes"]:
+            yield Finding("no-nodes", "warning", f"There are no {noun(name)}s. Check the input.")
+            continue
         yield from _hashing(name, about, facts)
         yield from _fractions(name, about, report.summary[report.summary["type"] == name])
         yield from _coverage(name, about)
@@ -125,9 +128,6 @@ def _hashing(name: str, about: Mapping[str, Any], facts: Mapping[str, Any]) -> I
 
 def _fractions(name: str, about: Mapping[str, Any], totals: pd.DataFrame) -> Iterator[Finding]:
     nodes = about["nodes"]
-    if not nodes:
-        yield Finding("no-nodes", "warning", f"There are no {noun(name)}s. Check the input.")
-        return
 
     def is_off(row: Any) -> bool:
         chance = FRACTION_DEVIATIONS * math.sqrt(row.wanted * (1 - row.wanted) / nodes)

@@ -17,7 +17,7 @@ NARROW_SECOND = tl.constexpr(kernels.NARROW_SECOND)
 
 
 @triton.jit
-def _hash(key: Any, salt: Any) -> Any:
+def _hash(key: tl.tensor, salt: tl.tensor) -> tl.tensor:
     if key.dtype == tl.int32:
         x = key + 1
         for _ in tl.static_range(2):
@@ -34,20 +34,28 @@ def _hash(key: Any, salt: Any) -> Any:
 
 
 @triton.jit
-def _places(block: tl.constexpr) -> Any:
+def _places(block: tl.constexpr) -> tl.tensor:
     """This program's positions, in 64 bits, since there may be over 2^31 ids."""
     return tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
 
 
 @triton.jit(do_not_specialize=["salt"])
-def _hash_all(keys: Any, hashes: Any, salt: Any, count: Any, block: tl.constexpr) -> None:
+def _hash_all(
+    keys: tl.tensor, hashes: tl.tensor, salt: tl.tensor, count: tl.tensor, block: tl.constexpr
+) -> None:
     at = _places(block)
     tl.store(hashes + at, _hash(tl.load(keys + at, at < count), salt), at < count)
 
 
 @triton.jit(do_not_specialize=["salt"])
 def _top_bytes(
-    keys: Any, tops: Any, ends: Any, salt: Any, count: Any, shift: tl.constexpr, block: tl.constexpr
+    keys: tl.tensor,
+    tops: tl.tensor,
+    ends: tl.tensor,
+    salt: tl.tensor,
+    count: tl.tensor,
+    shift: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     at = _places(block)
     # Places past the end repeat the first key, which leaves the least and greatest as they are.
@@ -59,12 +67,12 @@ def _top_bytes(
 
 @triton.jit(do_not_specialize=["salt", "last_train", "last_val"])
 def _settle(
-    keys: Any,
-    tops: Any,
-    salt: Any,
-    last_train: Any,
-    last_val: Any,
-    count: Any,
+    keys: tl.tensor,
+    tops: tl.tensor,
+    salt: tl.tensor,
+    last_train: tl.tensor,
+    last_val: tl.tensor,
+    count: tl.tensor,
     shift: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -78,7 +86,9 @@ def _settle(
 
 
 @triton.jit
-def _count_labels(labels: Any, counts: Any, count: Any, block: tl.constexpr) -> None:
+def _count_labels(
+    labels: tl.tensor, counts: tl.tensor, count: tl.tensor, block: tl.constexpr
+) -> None:
     at = _places(block)
     label = tl.load(labels + at, at < count, other=3)
     for split in tl.static_range(3):
@@ -88,7 +98,12 @@ def _count_labels(labels: Any, counts: Any, count: Any, block: tl.constexpr) -> 
 
 @triton.jit
 def _scatter(
-    values: Any, labels: Any, starts: Any, output: Any, count: Any, block: tl.constexpr
+    values: tl.tensor,
+    labels: tl.tensor,
+    starts: tl.tensor,
+    output: tl.tensor,
+    count: tl.tensor,
+    block: tl.constexpr,
 ) -> None:
     at = _places(block)
     label = tl.load(labels + at, at < count, other=3)

@@ -15,6 +15,7 @@ from shardviz.errors import InputError
 from shardviz.io import IdColumn, as_ids
 
 NODE = "node"  # the type of every node in a graph without types
+MOST_COUNTED = 2**32  # ids in a range, and places in a mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,8 @@ class Ids:
     def of(cls, values: Any, name: str) -> Ids:
         """Check a flat list, array, tensor or Series. A tensor stays on its device."""
         if isinstance(values, range):
+            if values[MOST_COUNTED:]:
+                raise InputError(f"{name} counts out over 2^32 ids. Pass those that exist.")
             values = np.arange(values.start, values.stop, values.step)
         if isinstance(values, set | frozenset):
             values = list(values)
@@ -106,6 +109,12 @@ def is_edge_type(key: Any) -> bool:
 
 def edge_ends(edges: Any, name: str) -> tuple[Ids, Ids]:
     """The sources and destinations of a 2 × E array, two flat arrays, or a list of pairs."""
+    if hasattr(edges, "columns") or getattr(edges, "layout", torch.strided) != torch.strided:
+        raise InputError(
+            f"{name} is a table or a sparse matrix. Pass its two columns or rows of ids, as "
+            "[sources, destinations]."
+        )
+    edges = [] if getattr(edges, "shape", None) == (0,) else edges
     shape = getattr(edges, "shape", None)
     if shape is not None and (len(shape) != 2 or shape[0] != 2):
         cure = "Pass its transpose, .T" if shape[1:] == (2,) else "Stack sources on destinations"

@@ -8,16 +8,19 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import overload
+from numba.extending import overload, register_jitable
 
 from shardviz.compute import kernel
+from shardviz.splits.lanes import HAS_COMPRESS, LANES, compress
 
 # As signed numbers, since all arithmetic here is signed.
 WIDE_FIRST, WIDE_SECOND = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 NARROW_FIRST, NARROW_SECOND = 0x7FEB352D, 0x846CA68B - 2**32
 
 _BLOCK = 1 << 14
+_RUN = 256  # ids that are read three times, while the next are on their way
 _UNSETTLED = 4
+_ANY_UNSETTLED = np.uint64(0x0101010101010101 * _UNSETTLED)
 
 
 def _wide_hash(key: Any, salt: Any) -> Any:
@@ -66,19 +69,31 @@ def settle(
 ) -> None:
     """Turn top bytes into labels, in place."""
     low, high = np.uint8(max(last_train, 0) >> shift), np.uint8(max(last_val, 0) >> shift)
-    unsettled = np.empty(_BLOCK + 1, np.uint32)
+    block = np.empty(_BLOCK, np.uint8)
+    words, marked = block.view(np.uint64), np.empty(_BLOCK // 8, np.uint32)
+    unsettled, loaded = np.empty(_BLOCK, np.uint32), np.empty(_BLOCK, keys.dtype)
     for start in range(0, len(keys), _BLOCK):
-        block, block_keys = tops[start : start + _BLOCK], keys[start : start + _BLOCK]
-        for i in range(len(block)):
-            top = block[i]
+        own, own_keys = tops[start : start + _BLOCK], keys[start : start + _BLOCK]
+        block[len(own) :] = 0
+        for i in range(len(own)):
+            top = own[i]
             block[i] = _UNSETTLED if (top == low) | (top == high) else (top > low) + (top > high)
-        count = 0
-        for i in range(len(block)):
-            unsettled[np.uint64(count)] = i
-            count += block[i] == _UNSETTLED
-        for i in unsettled[:count]:
-            value = _wide_hash(block_keys[i], salt)
-            block[i] = (value > last_train) + (value > last_val)
+        # Find the few, eight at a time and with no branch; then their keys load side by side.
+        in_words = count = 0
+        for word in range(len(words)):
+            marked[np.uint64(in_words)] = word
+            in_words += (words[word] & _ANY_UNSETTLED) != 0
+        for word in marked[:in_words]:
+            for i in range(8 * word, 8 * word + 8):
+                unsettled[np.uint64(count)] = i
+                count += block[np.uint64(i)] == _UNSETTLED
+        for j in range(count):
+            loaded[j] = own_keys[unsettled[j]]
+        for j in range(count):
+            value = _wide_hash(loaded[j], salt)
+            block[unsettled[j]] = (value > last_train) + (value > last_val)
+        for i in range(len(own)):
+            own[i] = block[i]
 
 
 @kernel
@@ -91,7 +106,7 @@ def count_labels(labels: np.ndarray) -> tuple[int, int, int]:
 
 
 @kernel
-def scatter(
+def scatter_singly(
     values: np.ndarray, labels: np.ndarray, train: np.ndarray, val: np.ndarray, test: np.ndarray
 ) -> None:
     """Copy each value, in order, to the output of its label. The outputs fit exactly."""
@@ -117,6 +132,35 @@ def scatter(
         else:
             test[in_test] = values[rest]
             in_test += one
+
+
+@register_jitable
+def _keep(values: np.ndarray, labels: np.ndarray, label: int, output: np.ndarray, at: int) -> int:
+    """Append the values that have the label to `output[:at]`, and return its new length."""
+    i = 0
+    while i + LANES <= len(values) and at + LANES <= len(output):
+        at += compress(values, labels, i, label, output, at)
+        i += LANES
+    while i < len(values) and at < len(output):
+        output[at] = values[i]
+        at += labels[i] == label
+        i += 1
+    return at
+
+
+@kernel
+def scatter_in_lanes(
+    values: np.ndarray, labels: np.ndarray, train: np.ndarray, val: np.ndarray, test: np.ndarray
+) -> None:
+    """`scatter_singly`, for a CPU that can compress vectors."""
+    outputs, filled = (train, val, test), np.zeros(3, np.int64)
+    for start in range(0, len(values), _RUN):
+        run, marks = values[start : start + _RUN], labels[start : start + _RUN]
+        for label in range(3):
+            filled[label] = _keep(run, marks, label, outputs[label], filled[label])
+
+
+scatter = scatter_in_lanes if HAS_COMPRESS else scatter_singly
 
 
 def warm_up() -> None:

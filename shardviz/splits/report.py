@@ -15,11 +15,10 @@ from shardviz.report import Finding, PathLike, Report
 from shardviz.splits import frames, on_rank
 from shardviz.splits.comparison import compare_splits
 from shardviz.splits.findings import split_findings
+from shardviz.splits.ids import MOST_COUNTED
 from shardviz.splits.lookup import locate
 from shardviz.splits.preparation import Job, prepare
 from shardviz.splits.rule import SPLITS, check_count
-
-MOST_MASKED = 2**32
 
 
 class SplitReport(Report):
@@ -141,9 +140,9 @@ class SplitReport(Report):
         ids = pd.to_numeric(rows["node"]).to_numpy()
         least, greatest = int(ids.min(initial=0)), int(ids.max()) if len(ids) else -1
         size = num_nodes or max(greatest + 1, self._facts["types"][name]["known_nodes"] or 0)
-        if least < 0 or greatest >= size or size > MOST_MASKED:
+        if least < 0 or greatest >= size or size > MOST_COUNTED:
             raise InputError(
-                f"A mask of {min(size, MOST_MASKED):,} places cannot hold ids from {least} to "
+                f"A mask of {min(size, MOST_COUNTED):,} places cannot hold ids from {least} to "
                 f"{greatest}. Raise num_nodes (up to 2^32), or use membership()."
             )
         masks = {split: np.zeros(size, bool) for split in SPLITS}

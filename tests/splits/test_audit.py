@@ -90,9 +90,15 @@ def test_an_edge_between_splits_is_no_leak_and_types_do_not_mix():
     assert report.conflicts[["type", "node"]].to_numpy().tolist() == [["item", 2]]
 
 
+def test_a_rank_a_split_or_a_type_may_be_empty():
+    report = audit(sv.PerRank([{"train": {"u": [1]}}, {}, {"test": {}}, {}]), nodes={"v": 2})
+    assert report.totals == {"train": 1, "test": 0}
+    assert report.unassigned.to_numpy().tolist() == [["v", 0], ["v", 1]]
+
+
 def test_masks_and_classes():
     train, test = torch.tensor([[1, 1, 1, 0, 0], [0, 0, 1, 1, 0]]).bool()
-    report = audit({"train": train, "test": test.tolist()}, labels=["a", "b", "b", "b", "b"])
+    report = audit({"train": train.byte(), "test": test.tolist()}, labels=["a", "b", "b", "b", "b"])
     assert report.conflicts["node"].tolist() == [2] and report.unassigned["node"].tolist() == [4]
     assert "No node in test has the class 'a'" in message(report, "class-missing")
     by_name = {"x": pd.Series([True, False], ["p", "q"]), "y": ["p"]}
@@ -203,6 +209,9 @@ def test_random_node_split(pyg):
         ({"a": torch.zeros(5, 2).long()}, {}, "transpose"),
         ({"a": torch.zeros(5, 2).bool()}, {}, "of several folds"),
         ({"a": [1]}, {"negatives": [(1, 2)]}, "these splits hold nodes"),
+        ({"a": [1]}, {"nodes": 10**15}, "counts out over"),
+        ({"a": iter([1])}, {}, "only once"),
+        ({"a": [(1, 2)]}, {"nodes": 5}, "these hold edges"),
         ({"a": {"user": [1]}}, {"nodes": 5}, "some has none"),
         ({"a": [1]}, {"undirected": "yes"}, "True or False"),
         ({fold: [1] for fold in range(70)}, {}, "over 62 splits"),

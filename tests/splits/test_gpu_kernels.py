@@ -23,6 +23,26 @@ def test_the_kernels_give_the_rules_bits_under_the_interpreter():
     assert result.stdout == "equal\n", result.stderr
 
 
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+@pytest.mark.parametrize(("key", "shift"), [("i64", 55), ("i32", 23)])
+@pytest.mark.parametrize(
+    "name", ["_hash_all", "_top_bytes", "_settle", "_count_labels", "_scatter"]
+)
+def test_the_kernels_compile_for_an_h100(name, key, shift):
+    # The interpreter runs any Python, and so passes much that the compiler refuses.
+    triton = require("triton")
+    from shardviz.splits import gpu_kernels
+
+    kernel, constants = getattr(gpu_kernels, name), {"shift": shift, "block": gpu_kernels.BLOCK}
+    types = {"tops": "*u8", "labels": "*u8", "counts": "*i64", "starts": "*i64", "count": "i32"}
+    types |= dict.fromkeys(["salt", "last_train", "last_val"], key)
+    types |= dict.fromkeys(constants, "constexpr")
+    signature = {one: types.get(one, f"*{key}") for one in kernel.arg_names}
+    used = {one: value for one, value in constants.items() if one in signature}
+    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+    assert triton.compile(triton.compiler.ASTSource(kernel, signature, used), target).asm["cubin"]
+
+
 @pytest.mark.gpu
 def test_the_kernels_give_the_rules_bits_on_a_gpu():
     interpreted.check("cuda")

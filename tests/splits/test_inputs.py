@@ -134,6 +134,7 @@ def test_pyg_hetero_data_with_supervision():
     data = require("torch_geometric.data").HeteroData()
     data["user"].num_nodes, data["item"].num_nodes = 400, 300
     data[BUYS].edge_index, data[KNOWS].edge_index = EDGES, torch.tensor([[398], [399]])
+    data["shop"].y, data["shop"].num_nodes = torch.zeros(3).long(), 3
     report = analyze(data, supervision=[BUYS])
     for name, ids in zip(("user", "item"), EDGES, strict=True):
         found = [mask.nonzero()[:, 0] for mask in report.masks(type=name).values()]

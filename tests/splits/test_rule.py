@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardviz as sv
-from shardviz.splits import split_edges, split_nodes
+from shardviz.splits import kernels, split_edges, split_nodes
 from shardviz.splits.hashing import hashes_of, mix
 from shardviz.splits.ids import Ids
 from shardviz.splits.rule import Rule
@@ -87,6 +87,17 @@ def test_sorted_cuts_distinct_hashes_by_position(ids, fractions):
     assert reference.by_node(parts) == reference.sorted_splits(ids, *fractions)
 
 
+@pytest.mark.parametrize("scatter", dict.fromkeys([kernels.scatter_singly, kernels.scatter]))
+@sweep(60)
+@given(st.integers(0, 700), st.lists(st.integers(0, 2), min_size=1, max_size=9))
+def test_scattering_fills_its_outputs_and_writes_nothing_past_them(scatter, count, mix):
+    values, labels = np.arange(count), np.random.default_rng(count).choice(np.uint8(mix), count)
+    padded = [np.full((labels == label).sum() + 8, -1) for label in range(3)]
+    scatter(values, labels, *(output[:-8] for output in padded))
+    for label, output in enumerate(padded):
+        assert output.tolist() == [*values[labels == label], *[-1] * 8]
+
+
 def test_a_negative_hash_gets_the_float_rule_and_a_warning():
     ids = torch.arange(-50, 100)
     with pytest.warns(UserWarning, match="negative"):
@@ -157,6 +168,7 @@ def test_bad_options_are_refused(options, complaint):
     [
         (torch.zeros(5, 2).long(), "Pass its transpose"),
         (torch.zeros(5).long(), "2 × E"),
+        (torch.eye(2).long().to_sparse(), "sparse matrix"),
         ([[1, 2], [3]], "2 sources but 1 destinations"),
         ([["a"], [1]], "strings and others are integers"),
         ({"buys": [[1], [2]]}, "not an edge type"),

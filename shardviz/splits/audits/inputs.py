@@ -19,7 +19,7 @@ from shardviz.splits.inputs import libraries
 from shardviz.splits.inputs.graphs import GraphReader, checked_node_type, is_table
 from shardviz.splits.inputs.listing import Listing
 from shardviz.splits.inputs.tables import StreamedTable, holds_edges, with_columns
-from shardviz.splits.rule import SPLITS, is_whole
+from shardviz.splits.rule import SPLITS, check_count, is_whole
 
 MASKED_SPLITS = ("train", "val", "valid", "test")
 SPLIT_COLUMN, TYPE_COLUMN = "split", "type"
@@ -35,7 +35,7 @@ class AuditReader(GraphReader):
             return self._masked_graph(data)
         if is_table(data):
             return [self._with_split_column(data)]
-        if not isinstance(data, Mapping) or not data:
+        if not isinstance(data, Mapping):
             raise InputError(
                 f"This {type(data).__name__} names no splits. Pass a dict such as "
                 "{'train': ..., 'test': ...}, a table with a 'split' column, a PyG graph with "
@@ -44,7 +44,7 @@ class AuditReader(GraphReader):
         return [
             replace(listing, split=str(name))
             for name, items in data.items()
-            for listing in self._items(items, f"The split {name!r}")
+            for listing in self._items(items, f"The split {name!r}") or self._items([], "")
         ]
 
     def negatives(self, data: Any) -> list[Listing]:
@@ -87,14 +87,14 @@ class AuditReader(GraphReader):
         if not _is_mask(data):
             return _as("items", self.nodes({node_type: data}, name))
         mask = np.asarray(data.cpu() if isinstance(data, torch.Tensor) else data)
-        if mask.ndim != 1 or mask.dtype != bool:
+        if mask.ndim != 1 or mask.dtype not in (bool, np.uint8):
             raise InputError(
                 f"{name} is a mask of the shape {mask.shape}, but needs one True or False for each "
                 "node. Fill any gaps; of several folds, choose one, such as mask[:, 0]."
             )
         if ids is None:
             ids = data.index if hasattr(data, "iloc") else np.arange(len(mask))
-        chosen = self.nodes({node_type: ids[mask]}, name)
+        chosen = self.nodes({node_type: ids[mask != 0]}, name)
         return [*_as("items", chosen), *self.nodes({node_type: ids}, name)]
 
     def _masked_graph(self, data: Any) -> list[Listing]:
@@ -152,13 +152,17 @@ def _as(role: str, listings: list[Listing]) -> list[Listing]:
 
 
 def _counted_out(nodes: Any) -> Any:
-    return range(nodes) if is_whole(nodes) else nodes
+    if not is_whole(nodes):
+        return nodes
+    check_count("nodes", nodes)
+    return range(nodes)
 
 
 def _is_mask(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return len(data) > 0 and isinstance(data[0], bool | np.bool_)
-    return "bool" in str(getattr(data, "dtype", ""))
+    dtype = str(getattr(data, "dtype", ""))
+    return "bool" in dtype or (dtype.endswith("uint8") and not (data > 1).any())  # as DGL has them
 
 
 def _supervision(store: Any) -> dict[str, Any]:

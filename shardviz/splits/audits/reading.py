@@ -90,34 +90,25 @@ class AuditReading(Intake):
         self.piles[item_type].setdefault(pile, Pile()).add(keys)
 
     def _settle(self) -> None:
-        filled = [item_type for (item_type, _), count in self.rows.items() if count]
-        named = [item_type for item_type, _ in self.rows]
-        mine = self.splits, self.negative_splits, filled, named, list(self.piles)
-        splits, negative, filled, named, given = map(
-            union, zip(*all_gather(mine, self.group), strict=True)
-        )
-        self.splits = sorted(splits, key=_usual_place) if self._has_split_column else splits
+        given = [(item_type, role) for item_type, piles in self.piles.items() for role, _ in piles]
+        mine = self.splits, self.negative_splits, [item_type for item_type, _ in self.rows], given
+        splits, negative, named, given = map(union, zip(*all_gather(mine, self.group), strict=True))
+        if not self.names:
+            raise InputError(
+                "The dict names no splits. Pass one such as {'train': ..., 'test': ...}."
+            )
+        has_split_column = any(all_gather(self._has_split_column, self.group))
+        self.splits = sorted(splits, key=_usual_place) if has_split_column else splits
         self.negative_splits = [name for name in negative if name not in splits]
         _check_split_count(self.splits + self.negative_splits)
-        self.item_types: list[ItemType] = filled or named[:1] or [(NODE,)]
-        if len({len(item_type) for item_type in self.item_types}) > 1:
-            raise InputError("Some splits hold nodes and others edges. Audit each kind by itself.")
-        self.of_edges = len(self.item_types[0]) > 1
-        if negative and not self.of_edges:
-            raise InputError("negatives= are edges, but these splits hold nodes. Leave it out.")
-        self._match_types(given)
-        if self.of_edges:
-            self.labels = {}
+        filled = (
+            [item_type for item_type, role in given if role == "items"] or named[:1] or [(NODE,)]
+        )
+        self.of_edges = len(filled[0]) > 1
+        _check_kinds(self.of_edges, given, bool(self.labels))
+        others = [item_type for item_type, role in given if role in ("nodes", "negatives")]
+        self.item_types: list[ItemType] = union([filled, others])
         self.match_labels([item_type[0] for item_type in self.item_types])
-
-    def _match_types(self, given: Sequence[ItemType]) -> None:
-        """Refuse typed input beside untyped input, since the two would never be compared."""
-        plain = {(NODE,), PLAIN_EDGE}
-        if len({item_type in plain for item_type in given}) > 1:
-            raise InputError(
-                f"Some of the input has types and some has none ({', '.join(map(str, given[:6]))})."
-                " Give the splits, nodes=, edges= and negatives= each as a dict by type."
-            )
 
     def graph_nodes(self, node_type: str) -> Tensor:
         """The nodes that this rank knows the graph to have, ascending."""
@@ -127,6 +118,24 @@ class AuditReading(Intake):
                 ends = zip(item_type[::2], pile.columns(), strict=True)
                 parts += [keys for name, keys in ends if name == node_type]
         return distinct(*parts)
+
+
+def _check_kinds(of_edges: bool, given: Sequence[tuple[ItemType, str]], has_labels: bool) -> None:
+    """Refuse inputs that would never be compared, and so would pass unchecked."""
+    roles, types = {role for _, role in given}, union([[item_type for item_type, _ in given]])
+    if len({len(item_type) for item_type, role in given if role == "items"}) > 1:
+        raise InputError("Some splits hold nodes and others edges. Audit each kind by itself.")
+    if not of_edges and "negatives" in roles:
+        raise InputError("negatives= are edges, but these splits hold nodes. Leave it out.")
+    if of_edges and (has_labels or "nodes" in roles):
+        raise InputError(
+            "nodes= and labels= are for splits of nodes, but these hold edges. Leave them out."
+        )
+    if len({item_type in ((NODE,), PLAIN_EDGE) for item_type in types}) > 1:
+        raise InputError(
+            f"Some of the input has types and some has none ({', '.join(map(str, types[:6]))}). "
+            "Give the splits, nodes=, edges= and negatives= each as a dict by type."
+        )
 
 
 def _by_split(

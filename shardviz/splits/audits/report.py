@@ -94,7 +94,7 @@ class AuditReport(Report):
                 verb = "is" if count == 1 else "are"
                 return f"Leak: {count:,} of {counted(total, item)} {verb} {where}"
         sizes = listed((f"{count:,} {shorten(name)}" for name, count in self.totals.items()), 4)
-        return f"No {item} of {total:,} is in two splits ({sizes})"
+        return f"Each of {counted(total, item)} is in one split ({sizes})"
 
     def _findings(self) -> Iterable[Finding]:
         return audit_findings(self)

@@ -1,6 +1,6 @@
 """Nodes, edges and labels in every form that `analyze` takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,6 +50,10 @@ class GraphReader:
     def node_table(self, data: Any, name: str) -> Table:
         if is_table(data):
             return node_table(data, self.column)
+        if isinstance(data, Iterator):
+            raise InputError(
+                f"{name} can be read only once, but a report reads again. Pass a list."
+            )
         return MemoryTable([Ids.of(data, name)])
 
     def edge_table(self, data: Any, name: str) -> Table:
@@ -118,7 +122,7 @@ def attribute_labels(graph: Any, attribute: str | None) -> list[Listing]:
     """The labels that a graph object carries."""
     found = libraries.graph_labels(graph, attribute) if libraries.is_graph(graph) else {}
     return [
-        Listing(_paired(*pair, "labels"), (node_type,), role="labels")
+        Listing(_paired(*pair, "labels"), (node_type,), role="carried labels")
         for node_type, pair in found.items()
     ]
 

@@ -1,6 +1,7 @@
 """Graphs from networkx and PyG, as plain ids. Neither library is imported here."""
 
 import sys
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -45,9 +46,19 @@ def global_edges(data: Any, edge_type: EdgeType, edges: torch.Tensor) -> list[to
     return [global_ids(data, edge_type[2 * end], edges[end]) for end in (0, 1)]
 
 
+def _with_plain_ids(graph: Any) -> Any:
+    for node in graph:
+        if not isinstance(node, Integral | str):
+            raise InputError(
+                f"The graph has the node {node!r}, but ids must be integers or strings. "
+                "Relabel it, as networkx.convert_node_labels_to_integers does."
+            )
+    return graph
+
+
 def graph_nodes(graph: Any) -> dict[str, Any]:
     if is_networkx(graph):
-        return {NODE: list(graph)}
+        return {NODE: list(_with_plain_ids(graph))}
     return {
         name: store["n_id"] if "n_id" in store else torch.arange(store.num_nodes or 0)
         for name, store in node_stores(graph).items()
@@ -56,7 +67,7 @@ def graph_nodes(graph: Any) -> dict[str, Any]:
 
 def graph_edges(graph: Any) -> dict[EdgeType, Any]:
     if is_networkx(graph):
-        return {PLAIN_EDGE: list(graph.edges())}
+        return {PLAIN_EDGE: list(_with_plain_ids(graph).edges())}
     return {
         edge_type: global_edges(graph, edge_type, store["edge_index"])
         for edge_type, store in edge_stores(graph).items()

@@ -20,7 +20,7 @@ class Listing:
     table: Table
     types: tuple[str, ...]  # the node type of each column that holds nodes
     _: KW_ONLY
-    role: str  # "nodes", "edges" or "labels"; audits have more
+    role: str  # "nodes", "edges", "labels" or a graph's "carried labels"; audits have more
     anchors: tuple[int, ...] = ()  # the columns whose nodes are split
     relation: str = ""
     split: str = ""  # in an audit

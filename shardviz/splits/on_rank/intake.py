@@ -38,13 +38,15 @@ class Intake:
         self.missing = 0
         self.guesses: set[str] = set()
         self._due = self._done = 0
+        self._were_labels_given = False  # rather than found on a graph
 
     def sources(self, pieces: Sequence[Piece]) -> Iterator[Source]:
         """The listings of nodes and edges. Those of labels are read on the way."""
         self._due = sum(sum(piece.rows) // piece.parts for piece in pieces)
         for piece in pieces:
             for listing, rows in piece.listings():
-                if listing.role == "labels":
+                if listing.role in ("labels", "carried labels"):
+                    self._were_labels_given |= listing.role == "labels"
                     self._read_labels(listing)
                     continue
                 for node_type in listing.types:
@@ -69,8 +71,10 @@ class Intake:
 
     def agree(self) -> None:
         """On every rank: come to the same node types, in the same order, with the same forms."""
-        mine = {name: names.form for name, names in self.names.items()}, list(self.labels)
-        forms, labelled = zip(*all_gather(mine, self.group), strict=True)
+        own_forms = {name: names.form for name, names in self.names.items()}
+        mine = own_forms, list(self.labels), self._were_labels_given
+        forms, labelled, were_given = zip(*all_gather(mine, self.group), strict=True)
+        self._were_labels_given = any(were_given)
         self.names = {name: self.names.get(name) or Names(name) for name in union(forms)}
         for name, names in self.names.items():
             form = agreed_form([one.get(name) for one in forms], name, exact=False)
@@ -83,7 +87,7 @@ class Intake:
         """Labels without a type belong to the only type there is; others must name theirs."""
         if list(self.labels) == [NODE] and len(node_types) == 1:
             self.labels = {node_types[0]: self.labels[NODE]}
-        if self.labels and not self.labels.keys() & self.names.keys():
+        if self._were_labels_given and not self.labels.keys() & self.names.keys():
             raise InputError(
                 f"labels= is for the node types {list(self.labels)}, but the types here are "
                 f"{list(node_types)}. Pass a dict from node type to labels."

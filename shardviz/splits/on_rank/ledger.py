@@ -89,10 +89,13 @@ class Ledger:
     def conflicts(self) -> Tensor:
         return self.nodes[in_several(self.masks)]
 
-    def telling_conflicts(self, most: int) -> Tensor:
-        """A few conflicts, first those in train, whose harm is the plainest."""
+    def telling_conflicts(self, most: int) -> list[int]:
+        """On every rank: the same few conflicts, first those in train, whose harm is plainest."""
         rows = where(in_several(self.masks))
-        return self.nodes[rows[order(~self.masks[rows] & 1)[:most]]]
+        rows = rows[order(~self.masks[rows] & 1)[:most]]
+        mine = list(zip((~self.masks[rows] & 1).tolist(), self.nodes[rows].tolist(), strict=True))
+        ranked = sorted(pair for part in all_gather(mine, self._group) for pair in part)
+        return [key for _, key in ranked[:most]]
 
     def summary(self, names: Names) -> dict[str, Any]:
         """On every rank: what it sends to the report."""

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardviz.collectives import all_gather, rank_and_size
+from shardviz.collectives import all_gather, broadcast, rank_and_size
 from shardviz.collectives.groups import Group
+from shardviz.splits.arrays import find
 from shardviz.splits.hashing import Hashed, widest
 from shardviz.splits.inputs.listing import Piece
 from shardviz.splits.on_rank import sampling
@@ -51,16 +52,17 @@ def survey(pieces: Sequence[Piece], study: Study, *, group: Group) -> dict[str, 
 def _seeds(reading: Reading, ledgers: dict[str, Ledger]) -> list[Node]:
     """Where the picture of the graph starts: at the nodes asked about, or else at conflicts."""
     most = max(1, MOST_SEEDS // max(1, len(ledgers)))
-    mine = {name: ledger.telling_conflicts(most).tolist() for name, ledger in ledgers.items()}
-    asked = {name: reading.focus(name)[:MOST_SEEDS].tolist() for name in ledgers}
-    conflicts, focuses = zip(*all_gather((mine, asked), reading.group), strict=True)
-    parts = focuses[:1] if any(focuses[0].values()) else conflicts
+    asked = broadcast({name: reading.focus(name)[:most] for name in ledgers}, 0, reading.group)
     seeds = []
     for name, ledger in ledgers.items():
-        keys = [key for part in parts for key in part[name]][:most]
-        own = ledger.nodes[torch.isin(ledger.nodes, ledger.nodes.new_tensor(keys))].tolist()
-        known = {key for part in all_gather(own, reading.group) for key in part}
-        seeds += [(name, key) for key in keys if key in known]
+        keys = asked[name].to(reading.device)
+        if any(map(len, asked.values())):
+            is_known = torch.stack(all_gather(find(ledger.nodes, keys)[1], reading.group)).any(
+                dim=0
+            )
+            seeds += [(name, key) for key in keys[is_known].tolist()]
+        else:
+            seeds += [(name, key) for key in ledger.telling_conflicts(most)]
     return seeds
 
 

@@ -174,7 +174,7 @@ def whole_line(sample: Sample, rank: int) -> Panel:
         marks.insert(0, frames)
     x = Axis(POSITION, range=(-0.01, 1.01), unit="percent", grid=False)
     return _panel(
-        "Each rank's nodes, in the order of their hashes",
+        "The whole hash line",
         marks,
         rows,
         rank,

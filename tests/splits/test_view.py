@@ -1,0 +1,153 @@
+"""The views, from the kernel's side."""
+
+import json
+
+import numpy as np
+import pytest
+
+import shardviz as sv
+from shardviz.display import Lines, Panel
+from tests.splits import reference
+from tests.splits.helpers import identity
+
+EDGES, LABELS = sv.datasets.community_graph(600)
+HOSTILE = "<img src=x onerror=1>"
+JOIN, RING = "one node in two splits", "in two splits"
+
+
+@pytest.fixture(scope="module")
+def leaky():
+    return sv.splits.analyze(EDGES, labels=LABELS, method="sorted")
+
+
+@pytest.fixture
+def opened():
+    boards = []
+    yield lambda report: boards.append(report.widget()) or boards[-1]
+    for board in boards:
+        board.close()
+
+
+def choose(board, name, value):
+    """Move a control, and give the message beside it."""
+    field = board._panes[0].fields[name]
+    field.input.value = value
+    return field.message.value
+
+
+def blocks(board):
+    return board._panes[0].scene.blocks
+
+
+def marks(board, name):
+    panels = [block for block in blocks(board) if isinstance(block, Panel)]
+    return [one for panel in panels for one in panel.marks if getattr(one, "name", "") == name]
+
+
+def words(board):
+    return " ".join(block.body.striptags() for block in blocks(board) if hasattr(block, "body"))
+
+
+def cut_places(board):
+    """For each close-up, the different places at which ranks cut."""
+    close = [block for block in blocks(board) if block.title.startswith("Where each rank cuts")]
+    cuts = [one for panel in close for one in panel.marks if isinstance(one, Lines)]
+    return [np.unique(one.x).tolist() for one in cuts if one.name == "cut"]
+
+
+def test_switching_the_method_shows_the_leak_and_then_the_same_node_mended(leaky, opened):
+    board = opened(leaky)
+    node = next(row.node for row in leaky.conflicts.itertuples() if "train" in row.splits)
+    assert f"Node {node} is" in words(board) and "scored on a node that it trained on" in words(
+        board
+    )
+    assert all(len(places) > 1 for places in cut_places(board))
+    assert marks(board, JOIN) and marks(board, RING)
+
+    assert choose(board, "method", "gigl") == ""
+    assert board.reports[0].headline.startswith("No leak")
+    assert f"Node {node} is" in words(board) and "✕ leak" not in words(board)
+    assert cut_places(board) == [[pytest.approx(0.8)], [pytest.approx(0.9)]]
+    assert not marks(board, JOIN) and not marks(board, RING)
+
+    choose(board, "method", "sorted")
+    assert board.reports[0].conflict_count == leaky.conflict_count
+
+
+def test_fractions_move_the_cuts(leaky, opened):
+    board = opened(leaky.rerun(method="stable"))
+    choose(board, "test", 0.3)
+    assert cut_places(board) == [[pytest.approx(0.6)], [pytest.approx(0.7)]]
+    choose(board, "val", 0.0)
+    assert cut_places(board) == [[pytest.approx(0.7)]]
+
+
+def test_looking_up_a_node_draws_the_graph_around_it(leaky, opened):
+    board = opened(leaky.rerun(method="stable"))
+    drawn = board.reports[0].frames["edges"]
+    node = min(set(range(600)) - set(map(int, [*drawn["src"], *drawn["dst"]])))
+    assert choose(board, "node", str(node)) == ""
+    assert words(board).startswith(f"Node {node} is {reference.stable_split(node)} on rank")
+    (graph,) = (block for block in blocks(board) if "graph" in block.title)
+    assert graph.marks[-1].text == [str(node)]
+    choose(board, "node", "100,000")
+    assert words(board).startswith("Node 100000 is on no rank.")
+    for bad in ("seven", str(2**63), "²", "--1"):
+        assert "is no node id" in choose(board, "node", bad)
+    assert words(board).startswith("Node 100000")
+
+
+def test_the_chosen_rank_is_drawn_in_a_large_world(leaky, opened):
+    report = leaky.rerun(world_size=4096)
+    board = opened(report)
+    board.rank = 3000
+    assert "rank 3000" in blocks(board)[1].y.ticks.values()
+    assert "12 of 4,096 ranks" in blocks(board)[1].note
+    assert len(report._repr_html_().encode()) < 200_000
+
+
+def test_a_loaded_report_draws_the_same_and_looks_nodes_up(leaky, opened, tmp_path):
+    board = opened(sv.load(leaky.save(tmp_path / "splits.shardviz")))
+    assert board._panes[0].canvas.blocks == opened(leaky)._panes[0].canvas.blocks
+    assert board._panes[0].fields["method"].input.disabled
+    assert choose(board, "node", "599") == "" and words(board).startswith("Node 599 is ")
+
+
+def test_node_types_and_hostile_names(opened):
+    users = [f"{HOSTILE}{index % 40}" for index in range(90)]
+    edges = {(HOSTILE, "buys", "商品"): [users, [2**62 + index % 30 for index in range(90)]]}
+    report = sv.splits.analyze(edges, labels={HOSTILE: dict.fromkeys(users, HOSTILE)})
+    board = opened(report)
+    # A trace's `meta` only goes back to the kernel, on a click.
+    sent = json.loads(board._panes[0].canvas.blocks, object_hook=lambda one: {**one, "meta": 0})
+    assert "<img src=x" not in json.dumps(sent) + report._repr_html_()
+    choose(board, "type", "商品")
+    assert choose(board, "node", str(2**62 + 1)) == ""
+    assert words(board).startswith(f"商品 node {2**62 + 1} is ")
+
+
+@pytest.mark.parametrize("nodes", [[5], range(-20, 20), range(1000, 1040)])
+def test_odd_hashes_are_drawn(nodes, opened):
+    board = opened(sv.splits.analyze(nodes=sv.PerRank([nodes, nodes, [], []]), hash=identity))
+    assert list(board._panes[0].fields["method"].control.options) == ["gigl", "sorted"]
+    dots = [
+        one
+        for split in reference.SPLITS
+        for one in blocks(board)[1].marks
+        if getattr(one, "name", "") == split
+    ]
+    assert sum(len(one.x) for one in dots) == 2 * len(nodes)
+    assert "agreed" in board.reports[0]._repr_html_()
+
+
+def test_an_audits_view_follows_the_direction(opened):
+    board = opened(sv.splits.audit({"train": [("a", HOSTILE)], HOSTILE: [(HOSTILE, "a")]}))
+    assert "In more than one split" not in [block.title for block in blocks(board)]
+    choose(board, "undirected", True)
+    assert "has the reverse" in words(board)
+    assert "<img src=x" not in board._panes[0].canvas.blocks + board.reports[0]._repr_html_()
+
+
+def test_a_ranks_page_names_its_conflicts(leaky):
+    count = sum(2 in ranks for ranks in leaky.conflicts["ranks"])
+    assert f"disagrees on {count}." in leaky._make_view().rank_page(2)[1].body
