@@ -27,7 +27,7 @@ class Crew:
     def __init__(self, roster: Roster, device: str) -> None:
         self.roster = roster
         self.device = device
-        self.backend = "gloo"
+        self.backend = choose_backend(device, [])  # until the ranks say which cards they have
         self._holding_state: dict[int, int] = {}  # rank -> the life that has run a user's call
         self._followed: tuple[str, list[str]] | None = None
         self._has_been_whole = False

@@ -99,6 +99,7 @@ def survey(cluster: "Cluster", crew: Crew, *, is_idle: bool) -> Status:
             "state": [state(seat) for seat in seats],
         }
     )
-    advice = crew.roster.explain_absence() if (frame["state"] == "missing").any() else ""
-    origin = Origin(True, len(seats), crew.backend, crew.device)
+    missing = int((frame["state"] == "missing").sum())
+    advice = crew.roster.explain_absence() if missing else ""
+    origin = Origin(True, len(seats) - missing, crew.backend, crew.device)
     return Status({"advice": advice}, {"ranks": frame}, origin, Source(cluster.status, {}))

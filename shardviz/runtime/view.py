@@ -24,11 +24,15 @@ from shardviz.runtime.status import Status
 
 _ROWS = 8
 _COLOURS = {"ready": palette.GREEN, "busy": palette.BLUE, "missing": palette.ALERT}
-_MEMORIES = {"memory": "Memory", "gpu_memory": "GPU memory"}
+_MEMORIES = {"gpu_memory": "GPU memory", "memory": "Memory"}
 
 
 class ClusterView(View[Status]):
     title = "Cluster"
+
+    @property
+    def ranks(self) -> int:
+        return len(self.report.ranks)
 
     def blocks(self, state: State) -> Sequence[Block]:
         rank = state["rank"]
@@ -54,7 +58,7 @@ class ClusterView(View[Status]):
         return [
             rank_bars(
                 f"{title} held by each rank",
-                {title.lower(): self.report.ranks[name].to_numpy(float, na_value=0)},
+                {title: self.report.ranks[name].to_numpy(float, na_value=0)},
                 rank=rank,
                 y=Axis(unit="bytes"),
                 note=notes.get(name, "Reserved by torch at the end of the last call."),
@@ -70,19 +74,19 @@ class ClusterView(View[Status]):
         return self._table(title, rows, chosen=rank - first)
 
     def _table(self, title: str, ranks: pd.DataFrame, chosen: int | None = None) -> Section:
-        header = ["Rank", "Host", "Process", "Device", *self._measured.values(), "State"]
+        header = ["Rank", "State", "Host", "Process", "Device", *self._measured.values()]
         rows = [
             [
                 str(row["rank"]),
+                _chip(row["state"]),
                 shorten(row["host"], 48) or None,
                 None if pd.isna(row["pid"]) else str(row["pid"]),
                 row["device"],
                 *(_size(row[name]) for name in self._measured),
-                _chip(row["state"]),
             ]
             for row in ranks.to_dict("records")
         ]
-        right = range(4, 4 + len(self._measured))
+        right = range(5, len(header))
         return Section(title, markup.table(header, rows, chosen=chosen, right=right), wide=True)
 
     @cached_property
@@ -93,14 +97,14 @@ class ClusterView(View[Status]):
         rows = (
             [
                 shorten(host, 48) or None,
+                _chip(state),
                 shorten(name_ranks(held["rank"]).partition(" ")[2], 60),
                 *(_size(held[name].sum(min_count=1)) for name in self._measured),
-                _chip(state),
             ]
             for (host, state), held in ordered
         )
-        header = ["Host", "Ranks", *self._measured.values(), "State"]
-        right = range(2, 2 + len(self._measured))
+        header = ["Host", "State", "Ranks", *self._measured.values()]
+        right = range(3, len(header))
         table = markup.table(header, rows, most=_ROWS, total=len(ordered), right=right)
         return Section("Machines", table, wide=True)
 

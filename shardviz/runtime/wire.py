@@ -24,6 +24,7 @@ class Channel:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
         self._unsent: deque[memoryview] = deque()
+        self._unfilled: memoryview
         self._await_message()
 
     def send(self, message: Any) -> None:

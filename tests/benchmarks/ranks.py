@@ -29,7 +29,9 @@ def python(code):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def fill_kernel_cache():
+def fill_caches():
+    """Bytecode and compiled kernels, as after a first use."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     python("import shardviz; shardviz.Cluster(1).close()")
 
 
@@ -77,7 +79,7 @@ def their_ranks():
 def start(scale):
     import ipyparallel  # noqa: F401 - its import is not part of its time
 
-    fill_kernel_cache()
+    fill_caches()
     import_torch = best_time(lambda: python("import os, torch; os._exit(0)"), 3)
     theirs = measure_start(their_ranks)
     seconds, memory, call = measure_start(our_ranks)
@@ -93,7 +95,7 @@ def start(scale):
 
 @case(scales=False)
 def memory_after_analyses(scale):
-    fill_kernel_cache()
+    fill_caches()
     with sv.Cluster(8) as cluster:
         sv.buckets.analyze(sv.datasets.click_log(), sv.datasets.click_tables(), ranks=cluster)
         sv.splits.analyze(sv.datasets.community_graph()[0], ranks=cluster)
@@ -114,7 +116,7 @@ def run_kernels():
 
 @case(scales=False)
 def many_ranks(scale):
-    fill_kernel_cache()
+    fill_caches()
     began = time.perf_counter()
     with sv.Cluster(64) as cluster:
         assert cluster.run(first_all_reduce) == [sum(range(64))] * 64

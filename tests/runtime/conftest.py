@@ -2,6 +2,7 @@ import pytest
 
 import shardviz as sv
 from shardviz.runtime import recovery
+from tests.runtime.helpers import rank_sum
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +15,7 @@ def _four_ranks():
 def cluster(_four_ranks, capsys):
     """Four ranks in good order, whatever the last test did to them."""
     _four_ranks.timeout = 120
-    _four_ranks.run(int)
+    _four_ranks.run(rank_sum)
     capsys.readouterr()
     return _four_ranks
 

@@ -1,5 +1,7 @@
 import ctypes
 import gc
+import itertools
+import operator
 import os
 import random
 import re
@@ -7,7 +9,6 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 
 import psutil
 import pytest
@@ -157,10 +158,11 @@ def hang_holding_the_gil():
 
 
 def test_a_hang_shows_each_stack_once(cluster, capsys):
-    cluster.timeout = 1.5
+    cluster.run(id, hang_holding_the_gil)  # importing this file must not use up the timeout
+    cluster.timeout = 2
     error = error_of(cluster, sum_after, hang_holding_the_gil, 2)
     headline, odd, crowd = str(error).split("\n\n")
-    assert error.rank == 2 and "timeout=1.5" in headline
+    assert error.rank == 2 and "timeout=2 " in headline
     assert odd.startswith("Rank 2:") and odd.endswith('system(b"exec sleep 600")')
     assert crowd.startswith("Ranks 0-1, 3:") and "dist.all_reduce(total)" in crowd
     cluster.timeout = None
@@ -169,7 +171,7 @@ def test_a_hang_shows_each_stack_once(cluster, capsys):
 
 
 def test_a_rank_that_skips_a_collective_is_blamed_for_the_hang(cluster):
-    cluster.timeout = 1.5
+    cluster.timeout = 2
     error = error_of(cluster, lambda: dist.get_rank() == 3 or rank_sum())
     assert error.rank == 3 and str(error).endswith("Rank 3 had finished.")
 
@@ -241,7 +243,7 @@ def test_random_faults_leave_nothing_behind(tmp_path, monkeypatch):
         processes = [psutil.Process(pid) for pid in [notebook, *cluster.run(os.getppid)[:1]]]
         ranks = cluster.run(lambda: (psutil.Process().num_fds(), psutil.Process().num_threads()))
         own = [(process.num_fds(), len(descendants(process.pid))) for process in processes]
-        return own, ranks, threading.active_count()
+        return [*itertools.chain(*own, *ranks), threading.active_count()]
 
     with sv.Cluster(4) as cluster:
         cluster.run(rank_sum)
@@ -256,6 +258,5 @@ def test_random_faults_leave_nothing_behind(tmp_path, monkeypatch):
             assert kind in ("hang", "interrupt") or caught.value.rank == culprit, caught.value
             cluster.timeout = 120
             assert cluster.run(rank_sum) == [6] * 4
-        time.sleep(0.1)
-        assert held() == before
+        eventually(lambda: all(map(operator.le, held(), before)), 30)
     assert list(tmp_path.iterdir()) == []

@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -89,6 +90,9 @@ def test_the_life_of_a_cluster_on_several_machines(home, monkeypatch, capsys):
         (network.folder("second") / "ids.csv").write_text("id\n2\n3\n4\n")
         report = sv.splits.analyze(nodes=sv.PerRank(["ids.csv"] * 3), ranks=cluster)
         assert sum(report.totals.values()) == 4
+        table = sv.buckets.Table("id", rows=6)
+        report = sv.buckets.analyze(sv.PerRank(["ids.csv"] * 3), table, ranks=cluster)
+        assert report.loads["ids"].tolist() == [2, 4, 1]
 
         for fault in (fail, die):
             with pytest.raises(sv.RankError, match=r"Rank 2 (raised|was killed)"):
@@ -165,6 +169,13 @@ def test_other_versions_are_refused_by_name(listening, name):
 def test_a_machine_that_cannot_join_says_why(listening, env, message):
     done = join(listening, **env)
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_machine_without_a_gpu_is_named():
+    with ThreadPoolExecutor() as pool, sv.Cluster.listen(1, device="cuda") as cluster:
+        pool.submit(join, cluster, CUDA_VISIBLE_DEVICES="")
+        with pytest.raises(sv.InputError, match=f"finds no GPU on {socket.gethostname()}"):
+            cluster.wait()
 
 
 def test_torchruns_own_numbering_is_kept_and_a_spare_machine_waits(listening):

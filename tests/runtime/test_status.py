@@ -59,6 +59,16 @@ def test_status_follows_the_ranks_states(patient, tmp_path):
     assert "is closed" in cluster._repr_html_()
 
 
+def test_ranks_that_have_not_joined_are_shown_and_not_counted_as_measured(monkeypatch):
+    monkeypatch.setenv("SHARDVIZ_TOKEN", "a token for this test only")
+    with sv.Cluster.listen(16) as cluster:
+        status, board = cluster.status(), cluster.widget()
+    assert (status.headline, status.origin.ranks) == ("0 of 16 ranks have joined.", 0)
+    assert [finding.code for finding in status.findings] == ["ranks-missing"]
+    board.rank = 15
+    assert board.rank == 15 and cluster.command in status.findings[0].message
+
+
 def test_a_status_can_be_saved_and_shown(cluster, tmp_path):
     status = cluster.status()
     loaded = sv.load(status.save(tmp_path / "cluster.shardviz"))
