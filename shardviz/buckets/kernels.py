@@ -187,10 +187,11 @@ def scatter(batch: Any, pieces: Any, routes: Any, cursors: np.ndarray, outputs: 
 
 
 def warm_up() -> None:
-    """Compile or load the kernels that an analysis runs, and `bucketize` as TorchRec calls it."""
+    """Compile or load the kernels that an analysis runs, and `bucketize` for 64-bit ids."""
     from shardviz.buckets import Layout, Table, bucketize
     from shardviz.buckets.on_rank import counting
 
     counting.warm_up()
     ones = torch.ones(1, dtype=torch.int64)
-    bucketize(ones.int(), ones, Layout(Table("warm", 1), 1))
+    for lengths in (ones.int(), ones):
+        bucketize(lengths, ones, Layout(Table("warm", 1), 1))

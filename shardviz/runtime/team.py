@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from shardviz.report import Origin
 
 Ranks: TypeAlias = "int | Cluster | ProcessGroup | None"
+Work: TypeAlias = Callable[..., Any]
+Shares: TypeAlias = Sequence[Any] | None
 
 
 class Team:
@@ -40,13 +42,7 @@ class Team:
             return list(data)
         return [part(data, rank, self.size) for rank in range(self.size)]
 
-    def run(
-        self,
-        fn: Callable[..., Any],
-        shares: Sequence[Any] | None,
-        *args: Any,
-        label: str = "Running",
-    ) -> list[Any]:
+    def run(self, fn: Work, shares: Shares, *args: Any, label: str = "Running") -> list[Any]:
         """`fn(share, *args, group=group)` on every rank, or `fn(*args, group=group)`; by rank.
 
         If a collective follows a step of `fn` that may refuse its input on some ranks only, that
@@ -70,13 +66,7 @@ class _ClusterTeam(Team):
         self.size = size
         self._cluster = cluster
 
-    def run(
-        self,
-        fn: Callable[..., Any],
-        shares: Sequence[Any] | None,
-        *args: Any,
-        label: str = "Running",
-    ) -> list[Any]:
+    def run(self, fn: Work, shares: Shares, *args: Any, label: str = "Running") -> list[Any]:
         given = contextlib.nullcontext(self._cluster) if self._cluster else kept_cluster(self.size)
         with given as cluster:
             return cluster._call(_InWorld(fn), shares, args, label, own_code=True)
@@ -88,7 +78,7 @@ class _ClusterTeam(Team):
 class _InWorld:
     """A function that is given the world's group when a rank calls it."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Work) -> None:
         self._fn = fn
 
     def __call__(self, *args: Any) -> Any:
@@ -110,13 +100,7 @@ class _JobTeam(Team):
         """One share only: this rank's own."""
         return [data[self._group.rank()] if isinstance(data, PerRank) else data]
 
-    def run(
-        self,
-        fn: Callable[..., Any],
-        shares: Sequence[Any] | None,
-        *args: Any,
-        label: str = "Running",
-    ) -> list[Any]:
+    def run(self, fn: Work, shares: Shares, *args: Any, label: str = "Running") -> list[Any]:
         from shardviz import collectives
 
         own = [] if shares is None else [shares[self._group.rank() if len(shares) > 1 else 0]]
