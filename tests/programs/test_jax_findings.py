@@ -120,6 +120,19 @@ def test_heads_that_do_not_divide_the_mesh(heads, fits):
         assert f":{line_of(model, 'reshape')}, {heads} heads" in message(report, "uneven-heads")
 
 
+def test_a_reshape_that_crashes_shardy_is_not_costed_and_the_rest_is():
+    def model(x):
+        return constrain(constrain(x, P(None, "x", "y")).reshape(24, 3, 1), P("x")), x.sum()
+
+    mesh = jax.sharding.AbstractMesh((4, 3), ("x", "y"))
+    report = analyse(model, array((3, 4, 6), None, "x", "y", mesh=mesh))
+    assert rows(report, "kind", "cause") == [
+        ("unknown", "reshape"),
+        ("all_reduce", "reduce, partial sums"),
+    ]
+    assert "Shardy crashed" in rows(report, "note")[0][0]
+
+
 def test_heads_constrained_to_an_axis_that_does_not_divide_them():
     report = analyse(lambda q: constrain(q, P(None, "model")).sum(), array((8, 30, 4)))
     assert "30 % 4 = 2" in message(report, "uneven-heads")

@@ -168,6 +168,20 @@ def test_a_report_is_run_again_on_a_larger_mesh():
             small.rerun(mesh=mesh)
 
 
+def test_real_arrays_under_a_real_mesh_are_analysed_on_a_larger_one():
+    def model(x, w, key):
+        return (x @ w).sum() + jax.random.normal(key)
+
+    w = jax.device_put(np.ones((4, 4), "float32"), jax.devices()[0])
+    real = jax.sharding.Mesh(jax.devices()[:1], ("data",))
+    with jax.set_mesh(real):
+        x = jax.device_put(np.ones((64, 4), "float32"), P("data"))
+        key = jax.device_put(jax.random.key(0), P())
+        assert analyse(model, x, w, key).collectives.empty
+        assert analyse(model, x, w, key, mesh={"data": 64}).moved_bytes == 2 * 63 * 4
+        assert jax.sharding.get_mesh() == real
+
+
 def test_the_platform_changes_the_result_and_is_stated():
     on_cpu = analyse(jnp.linalg.cholesky, array((8, 4, 4), "data"), platform="cpu")
     on_tpu = on_cpu.rerun(platform="tpu")

@@ -11,7 +11,7 @@ from shardviz.errors import InputError
 from shardviz.programs.records import Parameter, Program
 from shardviz.programs.report import ProgramReport
 from shardviz.programs.shardy import internals
-from shardviz.programs.shardy.child import Child
+from shardviz.programs.shardy.child import Child, Crash
 from shardviz.programs.shardy.compiled import beside, compiled_collectives
 from shardviz.programs.shardy.findings import caveat, findings_of, xla_finding
 from shardviz.programs.shardy.lowering import as_platform, copied, jax_mesh, lowered_text
@@ -130,11 +130,23 @@ def _passes() -> Child:
     return _kept[0]
 
 
+def _snapshot(module: Module, timeout: float | None) -> Snapshot:
+    def attempt(wary: bool) -> Snapshot:
+        return _passes().call("snapshot", module.text, module.function, wary, timeout=timeout)
+
+    with _one_at_a_time:
+        try:
+            return attempt(wary=False)
+        except Crash:
+            if isinstance(module.text, str) and "stablehlo.reshape" not in module.text:
+                raise
+        return attempt(wary=True)
+
+
 def _program(module: Module, for_host: str | bytes | None, timeout: float | None) -> Program:
     """`for_host` is the module to compile, if that was asked for."""
-    text, name, function, fallback, platform = module
-    with _one_at_a_time:
-        snapshot: Snapshot = _passes().call("snapshot", text, function, timeout=timeout)
+    text, name, _, fallback, platform = module
+    snapshot = _snapshot(module, timeout)
     tensors, sources = Tensors(snapshot, fallback), Sources(name, text)
     walk, settlement = Walk(snapshot, tensors, sources), Settlement(snapshot, tensors)
     try:

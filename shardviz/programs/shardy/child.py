@@ -22,6 +22,10 @@ from shardviz.programs.shardy.internals import version_advice
 _START = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as c; c.serve(*sys.argv[1:3])"
 
 
+class Crash(InputError):
+    """A signal ended the child while it worked on a module."""
+
+
 class Child:
     """`module`'s functions, run elsewhere. The process loads them in the background."""
 
@@ -86,7 +90,7 @@ class Child:
                 "Try again, with fewer layers or a smaller mesh if it recurs."
             )
         words = f" It said: {said.splitlines()[0][:500]}" if said else ""
-        return InputError(
+        return Crash(
             f"jaxlib crashed on this module ({signal.Signals(-status).name}), in a process of its "
             f"own.{words}\nLook for what Shardy does not check: a recursive call, a function with "
             f"no body, or a rule that does not fit its op. {version_advice()}"

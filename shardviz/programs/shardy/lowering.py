@@ -1,7 +1,7 @@
 """From a JAX function and its arguments to the text of a module."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shardviz.axes.forms import as_mesh
@@ -39,13 +39,9 @@ def lowered_text(
     import jax
 
     jitted = _jitted(function)
-    if mesh is None:
-        current: Any = nullcontext()
-    else:
+    if mesh is not None:
         args, kwargs = jax.tree.map(lambda leaf: _on_mesh(leaf, mesh), (args, kwargs))
-        is_real = isinstance(mesh, jax.sharding.Mesh)
-        current = jax.set_mesh(mesh) if is_real else jax.sharding.use_abstract_mesh(mesh)
-    with with_shardy(), current:
+    with with_shardy(), _under(mesh):
         try:
             traced = jitted.trace(*args, **kwargs)
         except RuntimeError as error:
@@ -83,6 +79,20 @@ def jax_mesh(mesh: Any, arguments: Any) -> Any:
     return AbstractMesh(tuple(shape.values()), tuple(shape), kept) if shape else None
 
 
+@contextmanager
+def _under(mesh: Any) -> Iterator[None]:
+    import jax
+
+    with ExitStack() as stack:
+        if isinstance(mesh, jax.sharding.Mesh):
+            stack.enter_context(jax.set_mesh(mesh))
+        elif mesh is not None:
+            if jax.sharding.get_abstract_mesh().shape_tuple != mesh.shape_tuple:
+                stack.enter_context(jax.set_mesh(None))  # JAX refuses to swap in another size.
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+        yield
+
+
 def _named(leaf: Any) -> Any:
     import jax
 
@@ -91,10 +101,13 @@ def _named(leaf: Any) -> Any:
 
 
 def _on_mesh(leaf: Any, mesh: Any) -> Any:
-    """An argument from a mesh of another shape keeps its spec, and loses its values."""
+    """An argument from other devices keeps its spec, if it has one, and loses its values."""
     import jax
 
     sharding = _named(leaf)
+    is_weak = getattr(leaf, "weak_type", False)
+    if sharding is None and isinstance(leaf, jax.Array) and leaf.committed:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=is_weak)
     if sharding is None or sharding.mesh.shape_tuple == mesh.shape_tuple:
         return leaf
     try:
@@ -105,7 +118,7 @@ def _on_mesh(leaf: Any, mesh: Any) -> Any:
             f"An argument of shape {leaf.shape} with {sharding.spec} does not fit the mesh "
             f"{dict(mesh.shape)}. Give a mesh with its axes, in sizes that divide its dims."
         ) from error
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=moved, weak_type=leaf.weak_type)
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=moved, weak_type=is_weak)
 
 
 def _jitted(function: Any) -> Any:

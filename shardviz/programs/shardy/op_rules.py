@@ -90,6 +90,8 @@ class OpRules:
         """A sentence, or "" if the op's reshards are all that it moves. `ends` lie as it runs."""
         if op_name(node) in _EXCHANGES or node.details.get("sends"):
             return "It sends data itself, and the module does not say how much."
+        if node.name == "stablehlo.reshape" and node.details.get("rule", "").endswith(", custom"):
+            return "Its axes do not divide its dims, and Shardy crashed on one such reshape."
         if hands_on(node) or not (node.operands or "target" in node.details):
             return ""
         return self._why(node.details.get("rule"), ends)

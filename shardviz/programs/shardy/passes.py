@@ -7,32 +7,40 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
+from shardviz.axes.forms import as_rule
+from shardviz.axes.projection import project
 from shardviz.errors import InputError, unknown
 from shardviz.programs.shardy import internals
 from shardviz.programs.shardy.reading import GIVEN, WRITTEN, Reader, layout_attribute
 from shardviz.programs.shardy.snapshot import OWN_TEXT, TRANSFERS, Snapshot, Transfer
 from shardviz.programs.shardy.supplied_rules import supplied_rule
+from shardviz.programs.shardy.tensors import Tensors
 
 
-def snapshot(text: str | bytes, function: str | None) -> Snapshot:
-    """Propagate shardings, insert reshards, and see which collectives they become."""
+def snapshot(text: str | bytes, function: str | None, wary: bool) -> Snapshot:
+    """Propagate shardings, insert reshards, and see which collectives they become.
+
+    Shardy crashes on some reshapes whose axes overflow a factor. `wary` makes it skip them all.
+    """
     with internals.mlir_context(), ir.Location.unknown():
         try:
             module = ir.Module.parse(text)
         except ir.MLIRError as error:
             raise InputError(f"The module is not valid MLIR. {_diagnosis(error)}") from None
         try:
-            return _run(module, _entry(module, function))
+            return _run(module, _entry(module, function), wary)
         except ir.MLIRError as error:
             raise InputError(
                 f"Shardy refused the module. {_diagnosis(error)}\n{internals.version_advice()}"
             ) from None
 
 
-def _run(module: Any, entry: str) -> Snapshot:
+def _run(module: Any, entry: str, wary: bool) -> Snapshot:
     _each_op(module, _prepare)
     internals.propagate(module)
     _each_op(module, _stamp)
+    if wary:
+        _skip_overflowing_reshapes(module, entry)
     internals.insert_reshards(module)
     reader = Reader()
     read = reader.snapshot(module, entry)
@@ -95,12 +103,8 @@ def _prepare(op: Any) -> None:
         op.attributes[WRITTEN] = ir.UnitAttr.get()
     elif name == "stablehlo.composite":
         _call_decomposition(op)
-    elif name.startswith("chlo.") and "sdy.sharding_rule" not in op.attributes:
-        rule = supplied_rule(op)
-        if rule:
-            op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(
-                f"#sdy.op_sharding_rule<{rule}>"
-            )
+    elif name.startswith("chlo.") and (rule := supplied_rule(op)):
+        _set_rule(op, rule)
 
 
 def _call_decomposition(op: Any) -> None:
@@ -119,6 +123,25 @@ def _stamp(op: Any) -> None:
     if op.name not in TRANSFERS or WRITTEN in op.attributes:
         layouts = layout_attribute(op)
         op.attributes[GIVEN] = ir.UnitAttr.get() if layouts is None else layouts
+
+
+def _skip_overflowing_reshapes(module: Any, entry: str) -> None:
+    reader = Reader()
+    tensors = Tensors(reader.snapshot(module, entry), None)
+
+    def skip(op: Any) -> None:
+        if op.name == "stablehlo.reshape" and "sdy.sharding_rule" in op.attributes:
+            rule = as_rule(str(op.attributes["sdy.sharding_rule"]))
+            ends = (tensors.sharding(reader.tensor(value)) for value in (*op.operands, *op.results))
+            pairs = zip(rule.operands + rule.results, ends, strict=True)
+            if any(project(dims, end.dims, rule.sizes).overflow for dims, end in pairs):
+                _set_rule(op, f"{rule}, custom")
+
+    _each_op(module, skip)
+
+
+def _set_rule(op: Any, rule: str) -> None:
+    op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>")
 
 
 def _last_id(location: Any) -> int:

@@ -44,9 +44,11 @@ class _Builder:
 
 
 def supplied_rule(op: Any) -> str | None:
-    """The text of a rule for a `chlo` op, or None if we know of none."""
+    """The text of a rule for a `chlo` op, or None if it has one or we know of none."""
     shapes = [tuple(value.type.shape) for value in (*op.operands, *op.results)]
-    if any(length <= 0 for shape in shapes for length in shape):
+    if "sdy.sharding_rule" in op.attributes or any(
+        length <= 0 for shape in shapes for length in shape
+    ):
         return None
     if op.name == "chlo.top_k":
         return _top_k(*shapes[:2])
