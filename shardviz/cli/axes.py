@@ -87,7 +87,7 @@ def command(output: Output, rule: str | None, run: bool, **given: Any) -> None:
 
 def _one_tensor(
     shapes: Any = (), operands: Any = (), results: Any = (), **options: Any
-) -> sv.Report:
+) -> Any:
     if len(shapes) != 1 or len(operands) != 1 or len(results) > 1:
         raise click.UsageError(
             "Give a RULE, or one --shape, one --operand and at most one --result."

@@ -72,27 +72,31 @@ def _described(text: str) -> dict[str, Any]:
             "userId=1000,kind=virtual,buckets=10."
         )
     (name, rows), *others = pairs
-    return {"name": name, "rows": _number(rows), **{key: _value(key, v) for key, v in others}}
+    return {"name": name, "rows": rows, **dict(others)}
 
 
 def _number(text: str) -> int | str:
     """Other text is left for `Table` to refuse."""
-    return int(text) if re.fullmatch(r"[0-9]{1,30}(_[0-9]{3}){0,9}", text) else text
+    whole = re.fullmatch(r"([0-9]{1,30}(_[0-9]{3}){0,9})(\.0)?", text)
+    return int(whole[1]) if whole else text
 
 
-def _value(key: str, text: str) -> Any:
+def _value(key: str, text: Any) -> Any:
+    if key == "name" or not isinstance(text, str):
+        return text
     if key == "features":
         return text.split("+")
     if key == "boundaries":
         return [*map(_number, text.split("+"))]
-    if key == "pooled" and text.lower() not in ("true", "false"):
+    word = text.strip().lower()
+    if key == "pooled" and word not in ("true", "false"):
         raise unknown("value of pooled", text, ["true", "false"])
-    return text.lower() == "true" if key == "pooled" else _number(text)
+    return word == "true" if key == "pooled" else _number(word)
 
 
 def _listed(file: IO[bytes]) -> list[dict[str, Any]]:
     try:
-        listed = json.load(file)
+        listed = json.load(file, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file.name} is not JSON: {error}.") from None
     if not (isinstance(listed, list) and listed and all(isinstance(one, dict) for one in listed)):
@@ -104,4 +108,5 @@ def _table(arguments: dict[str, Any]) -> "sv.buckets.Table":
     keys = [field.name for field in dataclasses.fields(sv.buckets.Table)]
     for key in arguments.keys() - set(keys):
         raise unknown("key of a table", key, keys)
-    return sv.buckets.Table(**{"name": None, "rows": None, **arguments})  # type: ignore[arg-type]
+    given = {"name": None, "rows": None, **arguments}
+    return sv.buckets.Table(**{key: _value(key, value) for key, value in given.items()})

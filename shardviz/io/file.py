@@ -21,7 +21,7 @@ class File:
 
     - `sep`: what separates cells; `" "` is any run of spaces and tabs.
     - `header`: whether the first row holds names, or the names for a file that has none.
-    - `skip_lines`: how many lines lie above the table.
+    - `skip_lines`: how many lines lie above the table. No line below them is then a comment.
     - `encoding`: any that Python knows.
     - `ids`: `"integer"`, `"hex"` or `"text"`, or a dict of these by column.
     - `missing`: further texts that mean "no id".

@@ -75,7 +75,7 @@ def test_buckets(column):
 
 
 def test_tables_from_a_file_and_from_flags(shardviz):
-    Path("tables.json").write_text('[{"name": "item", "rows": 400, "dim": 8}]', "utf-8-sig")
+    Path("tables.json").write_text('[{"name": "item", "rows": "400", "dim": 8.0}]', "utf-8-sig")
     shardviz("buckets log.csv --tables tables.json --table user=80,kind=virtual,buckets=8 --save r")
     assert list(sv.load("r").layout.tables) == [
         sv.buckets.Table("item", 400, dim=8),

@@ -173,3 +173,12 @@ def test_each_command_has_examples_that_use_its_own_flags(shardviz, name):
     assert f"shardviz {name}" in examples
     for flag in ["--html", "--save", "--json", "--fail-on", *re.findall(r"--[\w-]+", examples)]:
         assert f"  {flag} " in options
+
+
+def test_the_manual_uses_only_flags_that_exist():
+    manual = (Path(__file__).parents[2] / "nbs/reference/command-line.md").read_text("utf-8")
+    lines = re.findall(r"^shardviz (\w+) (.*)", manual, re.MULTILINE)
+    assert len(lines) > 10
+    for name, arguments in lines:
+        flags = {flag for param in main.commands[name].params for flag in param.opts}
+        assert set(re.findall(r"--[\w-]+", arguments)) <= flags
