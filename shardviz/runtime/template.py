@@ -34,7 +34,7 @@ MODULES = (
     "pyarrow",
     "pyarrow.pandas_compat",
     "shardviz.collectives",
-    "shardviz.io",
+    "shardviz.io.inputs",
     "shardviz.axes.on_rank",
     "shardviz.buckets.on_rank",
     "shardviz.splits.on_rank",
