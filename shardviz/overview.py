@@ -27,9 +27,10 @@ class Dashboard:
 
     def to_html(self, path: PathLike) -> Path:
         """Write one offline page with the same tabs and rank selector."""
-        from shardviz.display.page import write_page
+        from shardviz.display.page import offline_page
+        from shardviz.io.output import write_text
 
-        return write_page(self.reports, path, tabbed=True)
+        return write_text(path, offline_page(self.reports, tabbed=True))
 
     @cached_property
     def _shown(self) -> ipywidgets.VBox:

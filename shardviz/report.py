@@ -169,9 +169,10 @@ class Report:
 
     def to_html(self, path: PathLike) -> Path:
         """Write the view as one offline page that keeps its rank selector."""
-        from shardviz.display.page import write_page
+        from shardviz.display.page import offline_page
+        from shardviz.io.output import write_text
 
-        return write_page([self], path)
+        return write_text(path, offline_page([self]))
 
     def to_json(self) -> str:
         """Everything in the report, as JSON text."""

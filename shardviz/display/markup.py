@@ -97,13 +97,15 @@ def table(
     hidden = sum(1 for _ in rest) if total is None else total - len(shown)
     numeric = {*right, *(i for row in shown for i, cell in enumerate(row) if _is_number(cell))}
 
+    def aligned(column: int) -> str:
+        if column in numeric:
+            return "text-align:right;white-space:nowrap"
+        # Words would otherwise run on from the number before them.
+        return "text-align:left;padding-left:28px" if column - 1 in numeric else "text-align:left"
+
     def line(tag: str, cells: Sequence[object], style: str, fill: str = "transparent") -> Markup:
         common = f"padding:3px 8px;border-bottom:{RULE};max-width:none;{style}"
-        aligned = ("text-align:left", "text-align:right;white-space:nowrap")
-        parts = (
-            styled(tag, f"{common};{aligned[i in numeric]}", _cell(cell))
-            for i, cell in enumerate(cells)
-        )
+        parts = (styled(tag, f"{common};{aligned(i)}", _cell(cell)) for i, cell in enumerate(cells))
         return styled("tr", f"background:{fill}", *parts)
 
     tint = palette.faded(palette.MUTED, 0.22)

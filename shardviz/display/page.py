@@ -1,9 +1,7 @@
 """Views as one HTML file that needs no network and no kernel."""
 
 import json
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -13,7 +11,6 @@ from shardviz.display import chrome
 from shardviz.display.assets import asset, canvas_script, plotly_script
 from shardviz.display.marks import Block
 from shardviz.display.scene import RANK_PAGE, Scene, for_browser, rank_page, tab_titles
-from shardviz.io.output import replacing
 
 MOST_RANKS = 64
 BUDGET = 12_000_000  # characters of pictures, beside plotly.js
@@ -41,9 +38,7 @@ class _Pool:
         return [self.add(part) for part in parts]
 
 
-def write_page(
-    reports: Sequence[Any], path: str | os.PathLike[str], *, tabbed: bool = False
-) -> Path:
+def offline_page(reports: Sequence[Any], *, tabbed: bool = False) -> str:
     scenes = [Scene.of(report) for report in reports]
     world = max(1, *(scene.view.ranks for scene in scenes))
     pool, pictures = _Pool(), {}
@@ -56,7 +51,7 @@ def write_page(
             break
     data = f'{{"pictures":{json.dumps(pictures)},"pool":[{",".join(pool.places)}]}}'
     template = jinja2.Template(asset("page.html"), autoescape=True)
-    page = template.render(
+    return template.render(
         title="shardviz" if tabbed else reports[0].headline,
         tabs=[*tab_titles(scenes), RANK_PAGE] if tabbed else [],
         headlines=[chrome.headline(report) for report in reports],
@@ -67,9 +62,6 @@ def write_page(
         plotly=Markup(plotly_script()),
         script=Markup(canvas_script() + asset("page.js")),
     )
-    with replacing(path) as file:
-        file.write(page.encode(errors="replace"))
-    return Path(path)
 
 
 def _ranks_to_keep(scenes: Sequence[Scene], world: int) -> list[int]:

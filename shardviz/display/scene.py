@@ -113,7 +113,11 @@ def tab_titles(scenes: Sequence[Scene]) -> list[str]:
 
 def for_browser(block: Block) -> Json:
     """A block as `web/canvas.js` takes it."""
-    frame: Json = {"wide": block.wide, "above": chrome.heading(block), "below": chrome.footnote(block)}
+    frame: Json = {
+        "wide": block.wide,
+        "above": chrome.heading(block),
+        "below": chrome.footnote(block),
+    }
     if isinstance(block, Panel):
         return {
             **frame,

@@ -35,3 +35,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> Path:
+    with replacing(path) as file:
+        file.write(text.encode(errors="replace"))
+    return Path(path)
