@@ -19,3 +19,13 @@ def times(ratio: float) -> str:
     ('1.03×', '6.2×', '512×')
     """
     return f"{ratio:,.{2 if ratio < 2 else 1 if ratio < 100 else 0}f}×"
+
+
+def percent(share: float) -> str:
+    """A share that never reads as nothing.
+
+    >>> percent(0.125), percent(0.000244), percent(1.0)
+    ('12.5%', '0.024%', '100%')
+    """
+    digits = 3 if share >= 0.1 else 2
+    return np.format_float_positional(100 * share, digits, fractional=False, trim="-") + "%"

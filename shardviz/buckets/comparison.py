@@ -26,7 +26,7 @@ def compare_loads(before: "BucketReport", after: "BucketReport") -> Comparison:
         )
     moves = pd.concat([moved_rows(old[name], new[name]) for name in names], ignore_index=True)
     moved = moves.groupby("table")["rows"].sum().reindex(names, fill_value=0).to_numpy()
-    sizes = [old[name].table.rows or old[name].buckets for name in names]
+    sizes = [min(one[name].table.rows or one[name].buckets for one in (old, new)) for name in names]
     first, second = (one.summary.set_index("table").loc[names] for one in (before, after))
     table = pd.DataFrame(
         {

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardviz.buckets.balance import imbalance, times
+from shardviz.buckets.balance import percent, times
 from shardviz.buckets.remaps import even_buckets
 from shardviz.buckets.routes import Route
 from shardviz.display import counted, listed, shorten
+from shardviz.display.wording import amount
 from shardviz.errors import name_ranks
 from shardviz.report import Finding
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from shardviz.buckets.report import BucketReport
 
 SKEWED = 1.1  # a load under this many times its share is not worth a finding
-MOST_TABLES_A_CODE = 3
+MOST_TABLES_A_CODE = 2
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def bucket_findings(report: "BucketReport") -> Iterator[Finding]:
         *first, last = (finding for _, finding in found[:MOST_TABLES_A_CODE])
         rest = [name for name, _ in found[MOST_TABLES_A_CODE:]]
         yield from first
-        yield replace(last, message=f"{last.message} Also in {listed(rest)}.") if rest else last
+        yield replace(last, message=f"{last.message} Also in {listed(rest, 3)}.") if rest else last
     yield from _steps(report)
     yield from _assumptions(report)
 
@@ -84,10 +85,10 @@ def _crowding(case: _Case) -> Iterator[Finding]:
     owned = np.diff(route.edges) if rows and not route.table.boundaries else route.rank_buckets
     load, share = int(inside[rank]), owned[rank] / owned.sum()
     expected = inside.sum() * share
-    if not case.is_skewed(load, expected) or imbalance(case.ids) <= SKEWED:
+    if not case.is_skewed(load, expected) or load <= SKEWED * case.total / route.world_size:
         return
     got = f"Rank {rank} receives {load:,} of {case.name}'s {case.total:,} ids"
-    got += f" ({load / case.total:.0%})"
+    got += f" ({percent(load / case.total)})"
     largest = case.note["largest_id"]
     if not rows:
         cause = f"An unbounded table routes by id % {route.buckets}, and the ids favour its buckets"
@@ -104,7 +105,9 @@ def _crowding(case: _Case) -> Iterator[Finding]:
             yield Finding("popular_ids", "warning", f"{got}: it has popular ids{named}. {cure}")
     else:
         first, end = route.edges[rank : rank + 2].tolist()
-        cause = f"they crowd its rows {first:,} to {end - 1:,}, {(end - first) / rows:.1%} of all"
+        cause = (
+            f"they crowd its rows {first:,} to {end - 1:,}, {percent((end - first) / rows)} of all"
+        )
         cure = "Remap, interleave or hash the ids; see suggest()."
         yield Finding("crowded_ids", "warning", f"{got}: {cause}. {cure}")
 
@@ -120,7 +123,7 @@ def _hot_id(case: _Case) -> Iterator[Finding]:
             "hot_id",
             "warning",
             f"Id {id_} of {case.name} is looked up {count:,} times on rank {rank}, and a rank's "
-            f"fair share is {fair:,.0f} ids, so no routing gets under {times(count / fair)}. "
+            f"fair share is {amount(fair)}, so no routing gets under {times(count / fair)}. "
             "Replicate the hot rows, or drop duplicates before sending.",
         )
 
@@ -138,7 +141,7 @@ def _fallback(case: _Case) -> Iterator[Finding]:
     yield Finding(
         "out_of_range",
         "warning",
-        f"{counted(count, 'id')} of {case.name} ({count / case.total:.1%}"
+        f"{counted(count, 'id')} of {case.name} ({percent(count / case.total)}"
         f"{f', {negative:,} negative' * bool(negative)}) {'is' if count == 1 else 'are'} outside "
         f"its {route.table.rows:,} rows. {fate}. Enlarge the table, or map the ids into it.",
     )
@@ -185,6 +188,14 @@ def _counts(case: _Case) -> Iterator[Finding]:
             "warning",
             f"{case.name} has {counted(missing, 'missing id')} (empty cells), which no rank "
             "receives. If your pipeline fills them with one id, fill them here too: it may be hot.",
+        )
+    mean, most = case.total / case.route.world_size, int(case.ids.max())
+    if most > SKEWED * mean and not case.is_skewed(most, mean):
+        yield Finding(
+            "small_sample",
+            "info",
+            f"The mean load of {case.name} is only {amount(mean)}, so chance alone could give its "
+            f"{times(most / mean)}. Analyze more rows.",
         )
     if not case.total:
         message = f"The data holds no id of {case.name}. Check the table's features."

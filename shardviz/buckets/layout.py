@@ -149,11 +149,12 @@ class Layout:
 
 
 def moved_rows(before: Route, after: Route) -> pd.DataFrame:
+    """Of the rows that both have, the runs whose owners differ."""
     old, new = (
         route.edges if route.table.rows else np.append(0, route.rank_buckets.cumsum())
         for route in (before, after)
     )
-    cuts = np.union1d(old, new)
+    cuts = np.unique(np.minimum(np.append(old, new), min(old[-1], new[-1])))
     runs = pd.DataFrame(
         {
             "table": before.table.name,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardviz import display as d
-from shardviz.buckets.balance import HELD_OUT, imbalance, times
+from shardviz.buckets.balance import HELD_OUT, imbalance, percent, times
 from shardviz.buckets.tables import ceil_div
 from shardviz.buckets.trials import Trial
 from shardviz.display import palette
@@ -30,9 +30,8 @@ def bucket_strips(
     marks: list[d.Mark] = []
     for row, (name, colour) in enumerate(colours.items()):
         marks += _strip(report, name, colour, count, rank, row)
-    note = f"Darker is more {NOUNS[count]}, within a table. "
-    note += "Lines part the ranks, and " if world <= MOST_BOUNDARIES else ""
-    note += f"{'r' if world <= MOST_BOUNDARIES else 'R'}ank {rank}'s buckets are framed."
+    note = f"Within a table, a stronger colour is more {NOUNS[count]}. Rank {rank} is framed."
+    note += " Lines part the ranks." * (1 < world <= MOST_BOUNDARIES)
     if any(report.layout._route(name).buckets > MOST_BOXES for name in colours):
         note += f" Past {MOST_BOXES} buckets, a box is the busiest of its neighbours."
     if len(colours) < len(report.summary):
@@ -42,7 +41,7 @@ def bucket_strips(
         marks,
         x=d.Axis("of the table's rows", range=(-0.003, 1.003), unit="percent", grid=False),
         y=name_axis(list(colours)),
-        height=62 + 36 * len(colours),
+        height=76 + 34 * len(colours),
         note=note,
         wide=True,
     )
@@ -78,7 +77,11 @@ def _strip(
     cuts = edges[np.append(0, route.rank_buckets.cumsum())]
     inner = cuts[1:-1] if route.world_size <= MOST_BOUNDARIES else cuts[:0]
     lines = d.Lines(
-        inner.repeat(3), [top, bottom, np.nan] * len(inner), colour=palette.INK, width=1
+        inner.repeat(3),
+        [top, bottom, np.nan] * len(inner),
+        colour=palette.INK,
+        width=1,
+        opacity=0.6,
     )
     left, right = cuts[rank : rank + 2]
     frame = [left, right, right, left, left], [top, top, bottom, bottom, top]
@@ -105,7 +108,7 @@ def along_rows(report: "BucketReport", name: str, colour: str, count: str, rank:
         marks += [d.Guide(x=edge) for edge in edges[1:-1]]
         note += " Dashed lines part the ranks."
     x = d.Axis("row", range=(0, route.table.rows), grid=False)
-    title = f"Where the {NOUNS[count]} of {d.shorten(name)} lie"
+    title = f"{NOUNS[count].capitalize()} along the rows of {d.shorten(name)}"
     return d.Panel(title, marks, x=x, note=note, hover_by="x")
 
 
@@ -114,13 +117,13 @@ def hot_ids(report: "BucketReport", name: str, colour: str) -> d.Panel:
     ids, share = [str(id_) for id_ in hot["id"].tolist()], hot["share"].iloc[0]
     return d.ranked_bars(
         f"Hottest ids of {d.shorten(name)}",
-        [f"{id_} · rank {rank}" for id_, rank in zip(ids, hot["rank"], strict=True)],
+        [f"id {id_} (rank {rank})" for id_, rank in zip(ids, hot["rank"], strict=True)],
         hot["count"].tolist(),
         x=d.Axis("lookups"),
         colour=colour,
         pick=d.Pick("find", ids),
-        note=f"The hottest is {share:.2%} of the table's ids; "
-        f"a rank's fair share is {1 / report.origin.ranks:.2%}.",
+        note=f"The hottest is {percent(share)} of the table's ids; "
+        f"a rank's fair share is {percent(1 / report.origin.ranks)}.",
     )
 
 
@@ -148,7 +151,7 @@ def steps(report: "BucketReport") -> d.Panel:
         d.Points(step, mean, colour=palette.MUTED, size=dot),
         d.Points(step, slowest, colour=palette.ALERT, size=dot, hover=hover),
     ]
-    note = f"Each rank sends {d.counted(size, 'row') if size else 'one batch'} a step."
+    note = f"Each rank sends up to {d.counted(size, 'row') if size else 'one batch'} a step."
     if len(shown) < report._facts["steps"]:
         note += (
             f" The slowest {len(shown)} of {len(batches):,} counted steps, one from each stretch"
@@ -163,9 +166,6 @@ def before_and_after(
     name: str, colour: str, today: Trial, trial: Trial, rank: int
 ) -> list[d.Panel]:
     loads = {"Before": today.loads[HELD_OUT], "After": trial.loads[HELD_OUT]}
-    if trial.remap is None and not trial.replicated and trial.table == today.table:
-        # Dropped duplicates are counted on whole batches, not on held-out rows.
-        loads["After"] = loads["After"] * today.loads[HELD_OUT].sum() / today.loads[0].sum()
     y = d.Axis("ids in held-out rows", range=(0, 1.12 * max(one.max() for one in loads.values())))
     return [
         d.rank_bars(

@@ -10,12 +10,12 @@ import pandas as pd
 import torch
 
 from shardviz.buckets import recipes
-from shardviz.buckets.balance import HELD_OUT, LATEST, imbalance, times
+from shardviz.buckets.balance import BALANCED, HELD_OUT, LATEST, imbalance, times
 from shardviz.buckets.ids import mapped
 from shardviz.buckets.remedies import REMEDIES
 from shardviz.buckets.tables import Table
 from shardviz.buckets.trials import Trial
-from shardviz.display import markup
+from shardviz.display import counted, markup
 from shardviz.errors import unknown
 from shardviz.io.output import replacing
 from shardviz.report import PathLike
@@ -40,7 +40,7 @@ class Suggestion:
     """
 
     name: str
-    imbalance: float  # of the worst table, on held-out rows
+    imbalance: float  # of the worst table, on held-out rows, to two decimals
     before: float  # the same, as things are
     latest_imbalance: float  # on the latest rows, by a fit that saw only earlier ones
     floor: float  # what the hottest id allows any routing, on the held-out rows
@@ -73,7 +73,7 @@ class Suggestion:
         return Path(path)
 
     def _verdict(self) -> str:
-        scores = f"{times(self.before)} → {times(self.imbalance)} on held-out rows"
+        scores = f"from {times(self.before)} to {times(self.imbalance)} on held-out rows"
         scores += f" ({times(self.latest_imbalance)} on the latest; floor {times(self.floor)})"
         return f"{REMEDIES[self.name].title}: {scores}"
 
@@ -93,23 +93,28 @@ class Suggestion:
 class Suggestions(list[Suggestion]):
     """A list, best first, that is shown as a table."""
 
+    unfitted: Sequence[str] = ()  # uneven tables that are neither changed nor scored
+
     _HEADER = ("remedy", "held out", "latest", "stock TorchRec", "changes checkpoints")
     _NONE = "No remedy is offered: the load is even, or too few rows show that one helps."
 
     def _rows(self) -> Iterator[list[str]]:
         for one in self:
             flags = ["yes" if on else "no" for on in (one.stock_torchrec, one.changes_checkpoints)]
-            yield [one.name, f"{one.imbalance:.2f}×", f"{one.latest_imbalance:.2f}×", *flags]
+            yield [one.name, times(one.imbalance), times(one.latest_imbalance), *flags]
 
     def _today(self) -> str:
-        return f"Today {self[0].before:.2f}×; the hottest id sets a floor of {self[0].floor:.2f}×."
+        before, floor = times(self[0].before), times(self[0].floor)
+        today = f"Today {before}; the hottest id sets a floor of {floor}."
+        left_out = f" Left out: {counted(len(self.unfitted), 'uneven table')}; analyze those apart."
+        return today + left_out * bool(self.unfitted)
 
     def _table(self, chosen: int | None = None) -> Any:
         if not self:
             return markup.faint(self._NONE)
         rows = ([markup.code(name), REMEDIES[name].title, *rest] for name, *rest in self._rows())
         header = ("name", *self._HEADER)
-        return markup.table(header, rows, right=(2, 3), chosen=chosen)
+        return markup.table(header, rows, right=range(2, 6), chosen=chosen)
 
     def __repr__(self) -> str:
         if not self:
@@ -125,8 +130,8 @@ def suggestions(report: "BucketReport", names: Sequence[str]) -> Suggestions:
     """Each remedy that helps one of the named tables."""
     trials = {name: report._trials[name] for name in names if name in report._trials}
     summary = report.summary.set_index("table").loc[list(names)]
-    # A table that no remedy was tried on keeps the imbalance of all its rows.
-    untried = max(summary["imbalance"].drop(list(trials)), default=1.0)
+    others = summary["imbalance"].drop(list(trials))
+    balanced = max(others[others <= BALANCED], default=1.0)
     floor = max((report._facts["notes"][name]["held_out_floor"] for name in trials), default=1.0)
 
     def scores(remedy: str) -> np.ndarray:
@@ -139,12 +144,12 @@ def suggestions(report: "BucketReport", names: Sequence[str]) -> Suggestions:
         if not own or (name == "replicate_and_hash" and floor == 1):
             continue
         # Finer digits are the luck of the draw, and should not decide the order.
-        worst = scores(name).max(0, initial=untried).round(2).tolist()
+        worst = scores(name).max(0, initial=balanced).round(2).tolist()
         pooled = any(trial.table.pooled for trial in own.values())
         suggestion = Suggestion(
             name,
             imbalance=worst[HELD_OUT],
-            before=float(scores("today")[:, HELD_OUT].max(initial=untried).round(2)),
+            before=float(scores("today")[:, HELD_OUT].max(initial=balanced).round(2)),
             latest_imbalance=worst[LATEST],
             floor=round(float(floor), 2),
             tables=[
@@ -157,4 +162,6 @@ def suggestions(report: "BucketReport", names: Sequence[str]) -> Suggestions:
         # Where one hopeless table makes the worst all equal, the other tables decide.
         typical = scores(name)[:, HELD_OUT].mean().round(2)
         ranked.append(((worst[HELD_OUT], typical, not suggestion.stock_torchrec), suggestion))
-    return Suggestions(one for _, one in sorted(ranked, key=lambda entry: entry[0]))
+    result = Suggestions(one for _, one in sorted(ranked, key=lambda entry: entry[0]))
+    result.unfitted = others.index[others > BALANCED].tolist()
+    return result

@@ -62,7 +62,7 @@ class BucketView(d.View[BucketReport]):
         ]
         if len(report._rows_of("slices", name)):
             blocks.append(panels.along_rows(report, name, colours[name], count, rank))
-        if len(report._rows_of("hot_ids", name)):
+        if (report._rows_of("hot_ids", name)["count"] > 1).any():
             blocks.append(panels.hot_ids(report, name, colours[name]))
         blocks += [panels.traffic(report, rank), self._steps, self._holdings(rank)]
         if self._suggestions:
@@ -72,7 +72,7 @@ class BucketView(d.View[BucketReport]):
         return blocks
 
     def card(self) -> Sequence[d.Block]:
-        return [self._loads(self._colours, "ids", None), self._tables()]
+        return [self._loads(self._colours, "ids", None), self._tables(), *self._cure()]
 
     def rank_page(self, rank: int) -> Sequence[d.Block]:
         return [self._holdings(rank), panels.bucket_strips(self.report, self._colours, "ids", rank)]
@@ -131,10 +131,15 @@ class BucketView(d.View[BucketReport]):
         note += " The hottest id sets the floor." * self._has_ids
         if len(summary) > 1:
             note += f" All tables together: {times(self.report.total_imbalance)}."
-        if stock := [one for one in self._suggestions if one.stock_torchrec]:
-            name, after = stock[0].name, times(stock[0].imbalance)
-            note += f" In stock TorchRec, the suggestion “{name}” leaves {after} on held-out rows."
         return d.Section("", table, note=note, wide=True)
+
+    def _cure(self) -> list[d.Block]:
+        """The best suggestion that works in stock TorchRec."""
+        best = next((one for one in self._suggestions if one.stock_torchrec), None)
+        if best is None or best.imbalance >= best.before or self._suggestions.unfitted:
+            return []
+        words = markup.strong("✓ in stock TorchRec"), f" \u2009{best._verdict()}. See suggest()."
+        return [d.Section("", markup.marked(*words, colour=palette.GREEN), wide=True)]
 
     def _named(self, name: str) -> Any:
         return markup.chip(d.shorten(name, 40), self._colours.get(name, palette.MUTED))

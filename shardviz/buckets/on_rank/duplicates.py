@@ -54,13 +54,13 @@ class BatchSample:
             batch.size += len(own)
 
     def loads(self, table: int, route: Route, total: int, engine: Engine) -> np.ndarray:
-        """Ids per rank without duplicates, scaled to the `total` seen: [all, all, latest]."""
-        loads, sampled = np.zeros((3, route.world_size)), 0
+        """Ids per rank without duplicates, scaled to the `total` seen: [all, latest]."""
+        loads, sampled = np.zeros((2, route.world_size)), 0
         for latest in (False, True):
             chosen = [batch for batch in self._kept.values() if batch.latest == latest]
             batches = [torch.cat(batch.ids[table]) for batch in chosen]
             sampled += sum(map(len, batches))
             ids = torch.cat([engine.zeros(0), *(batch.unique() for batch in batches)])
             cells = engine.cells(route, ids).bincount(minlength=len(route.owners))
-            loads[: 3 if latest else 2] += route.by_rank(cells.cpu().numpy())
+            loads[: 1 + latest] += route.by_rank(cells.cpu().numpy())
         return loads * total / max(sampled, 1)

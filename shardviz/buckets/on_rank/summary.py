@@ -181,7 +181,10 @@ def _try_remedies(summary: Summary, counted: Sequence[Counted], tally: Tally) ->
         bar = imbalance(seen(today.loads, HELD_OUT))
         kept = {name: t for name, t in trials.items() if imbalance(seen(t.loads, HELD_OUT)) < bar}
         own = tally.batches.loads(index, route, int(tally.cells[index].sum()), tally.engine)
-        deduplicated = all_reduce(own, "sum", group)
-        if 0 < deduplicated[ALL].max() * BALANCED < today.loads[ALL].max():
-            kept["deduplicate"] = Trial(route.table, deduplicated)
+        left, latest = all_reduce(own, "sum", group)
+        if 0 < left.max() * BALANCED < today.loads[ALL].max():
+            # Nothing is fitted here, so every sampled batch counts as held out.
+            held_out = left * today.loads[HELD_OUT].sum() / today.loads[ALL].sum()
+            loads = np.stack([left, held_out, latest if latest.any() else left])
+            kept["deduplicate"] = Trial(route.table, loads)
         summary.trials[route.table.name] = {"today": today, **kept}
