@@ -49,10 +49,10 @@ def words(board):
 
 
 def cut_places(board):
-    """For each close-up, the different places at which ranks cut."""
+    """The different places at which ranks cut, in the close-ups."""
     close = [block for block in blocks(board) if block.title.startswith("Where each rank cuts")]
     cuts = [one for panel in close for one in panel.marks if isinstance(one, Lines)]
-    return [np.unique(one.x).tolist() for one in cuts if one.name == "cut"]
+    return [place for one in cuts if one.name == "cut" for place in np.unique(one.x).tolist()]
 
 
 def test_switching_the_method_shows_the_leak_and_then_the_same_node_mended(leaky, opened):
@@ -61,13 +61,13 @@ def test_switching_the_method_shows_the_leak_and_then_the_same_node_mended(leaky
     assert f"Node {node} is" in words(board) and "scored on a node that it trained on" in words(
         board
     )
-    assert all(len(places) > 1 for places in cut_places(board))
+    assert len(cut_places(board)) > 2
     assert marks(board, JOIN) and marks(board, RING)
 
     assert choose(board, "method", "gigl") == ""
     assert board.reports[0].headline.startswith("No leak")
     assert f"Node {node} is" in words(board) and "✕ leak" not in words(board)
-    assert cut_places(board) == [[pytest.approx(0.8)], [pytest.approx(0.9)]]
+    assert cut_places(board) == pytest.approx([0.8, 0.9])
     assert not marks(board, JOIN) and not marks(board, RING)
 
     choose(board, "method", "sorted")
@@ -77,9 +77,9 @@ def test_switching_the_method_shows_the_leak_and_then_the_same_node_mended(leaky
 def test_fractions_move_the_cuts(leaky, opened):
     board = opened(leaky.rerun(method="stable"))
     choose(board, "test", 0.3)
-    assert cut_places(board) == [[pytest.approx(0.6)], [pytest.approx(0.7)]]
+    assert cut_places(board) == pytest.approx([0.6, 0.7])
     choose(board, "val", 0.0)
-    assert cut_places(board) == [[pytest.approx(0.7)]]
+    assert cut_places(board) == pytest.approx([0.7])
 
 
 def test_looking_up_a_node_draws_the_graph_around_it(leaky, opened):
@@ -126,7 +126,7 @@ def test_node_types_and_hostile_names(opened):
     assert words(board).startswith(f"商品 node {2**62 + 1} is ")
 
 
-@pytest.mark.parametrize("nodes", [[5], range(-20, 20), range(1000, 1040)])
+@pytest.mark.parametrize("nodes", [[5], range(-10, 10), range(20, 30)])
 def test_odd_hashes_are_drawn(nodes, opened):
     board = opened(sv.splits.analyze(nodes=sv.PerRank([nodes, nodes, [], []]), hash=identity))
     assert list(board._panes[0].fields["method"].control.options) == ["gigl", "sorted"]

@@ -30,7 +30,7 @@ def audit_findings(report: AuditReport) -> Iterator[Finding]:
         yield Finding(
             "in-no-split",
             "warning",
-            f"No split has {counted(count, 'node')} of the graph: "
+            f"The splits leave out {counted(count, 'node')} of the graph: "
             f"{some(report.unassigned['node'].tolist(), count)}. See report.unassigned.",
         )
     for check in ("conflicts", "exposed", "false_negatives", "unassigned"):
@@ -55,7 +55,7 @@ def _where(report: AuditReport, row: dict[str, Any]) -> str:
     """Ranks are named only if the user placed the data on them."""
     if report._facts["is_divided"]:
         return findings.disagreement(row)
-    return listed(map(shorten, dict.fromkeys(row["splits"])))
+    return listed(shorten(one) for one in report._facts["splits"] if one in row["splits"])
 
 
 def _conflicts(report: AuditReport) -> Iterator[Finding]:
@@ -71,7 +71,7 @@ def _conflicts(report: AuditReport) -> Iterator[Finding]:
         yield Finding(
             "conflict",
             "error",
-            f"More than one split has {counted(repeats, item)}{''.join(examples)}. Drop repeats "
+            f"Splits share {counted(repeats, item)}{''.join(examples)}. Drop repeats "
             "before splitting, or split by a hash of the id with split_nodes.",
         )
     if reverses:

@@ -58,9 +58,8 @@ class SplitView(View[SplitReport]):
         return [
             *found,
             verdicts.story(sample),
-            cuts.whole_line(sample, rank),
-            *cuts.close_ups(sample, rank),
-            verdicts.table(sample),
+            *cuts.panels(sample, rank),
+            *verdicts.table(sample),
             sizes.rank_sizes(sample.counts, rank, sample.noun),
             *around._graph.panels(rank, None if node is None else (sample.type, str(node))),
             *sizes.classes(self.report.classes, sample.type),
@@ -73,7 +72,7 @@ class SplitView(View[SplitReport]):
         counts = sizes.rank_sizes(sample.counts, None, sample.noun, height=170)
         if not sample.about["shared"]:
             return [counts]
-        return [*cuts.on_card(sample), verdicts.table(sample, most=3), counts]
+        return [*cuts.on_card(sample), *verdicts.table(sample, most=3), counts]
 
     def rank_page(self, rank: int) -> Sequence[Block]:
         return [sizes.one_rank(self.report.counts, rank), verdicts.of_rank(self.report, rank)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from shardviz.display import (
     Panel,
     Pick,
     Points,
+    counted,
     palette,
     shorten,
 )
@@ -26,9 +27,18 @@ from shardviz.splits.view.verdicts import COLOURS, hover
 
 MOST_ROWS = 12
 MOST_CARD_ROWS = 8
-MOST_CLOSE_NODES = 32
+MOST_CLOSE_NODES = 36
 MOST_LINE_NODES = 200
 POSITION = "a node's hash, a fixed scramble of its id, as a share of the range"
+TITLE = "Where each rank cuts"
+LEAST_HEIGHT = 110
+
+
+class Stretch(NamedTuple):
+    title: str
+    low: float
+    high: float
+    cuts: list[int]  # those that it is about: 0 starts val, and 1 starts test
 
 
 def _rows(sample: Sample, rank: int | None, most: int) -> list[int]:
@@ -48,15 +58,15 @@ def _left_out(sample: Sample, rows: Sequence[int]) -> str:
     return f" Showing {len(rows)} of {ranks:,} ranks, with those that cut first and last."
 
 
-def _stretches(sample: Sample, rows: Sequence[int], low: float, high: float) -> np.ndarray:
-    """By row, where each split's stretch begins and where the last ends. NaN without cuts."""
+def _borders(sample: Sample, rows: Sequence[int], low: float, high: float) -> np.ndarray:
+    """By row, where each split begins and where the last ends. NaN without cuts."""
     cuts = sample.cuts[rows].clip(low, high)
     edges = np.column_stack([np.full(len(rows), low), cuts, np.full(len(rows), high)])
     return np.where(np.isnan(cuts[:, :1]), np.nan, edges)
 
 
 def _strips(sample: Sample, rows: Sequence[int], low: float, high: float) -> list[Mark]:
-    edges, at = _stretches(sample, rows, low, high), np.arange(len(rows))
+    edges, at = _borders(sample, rows, low, high), np.arange(len(rows))
     marks: list[Mark] = []
     for index, split in enumerate(SPLITS):
         has = edges[:, index] < edges[:, index + 1]
@@ -104,92 +114,91 @@ def _example(sample: Sample, rows: Sequence[int], low: float, high: float) -> li
         x, y = claims[0].place, [rows.index(one.rank) for one in claims if one.rank in rows]
         if y and low <= x <= high:
             rings = Points([x] * len(y), y, colour=palette.INK, symbol="circle-open", size=16)
-            name = [f"{sample.noun} {shorten(str(node), 16)}"]
-            return [rings, Points([x], [-0.85], size=0, text=name, text_position="middle center")]
+            side = ("right", "center", "center", "center", "left")[
+                round(4 * (x - low) / (high - low))
+            ]
+            text = [f"node {shorten(str(node), 20)}"]
+            return [
+                rings,
+                Points([x], [-0.85], opacity=0, text=text, text_position=f"middle {side}"),
+            ]
     return []
 
 
-def _panel(
-    title: str, marks: list[Mark], rows: list[int], rank: int, x: Axis, close: bool, **options: Any
-) -> Panel:
-    step, headroom = (32 if len(rows) <= 6 else 20, 0.7) if close else (17, 0)
+def _panel(sample: Sample, rank: int, stretch: Stretch, *, close: bool, **options: Any) -> Panel:
+    rows, low, high = _rows(sample, rank, MOST_ROWS), stretch.low, stretch.high
+    nodes = sample.between(rows, low, high, MOST_CLOSE_NODES if close else MOST_LINE_NODES)
+    marks = _strips(sample, rows, low, high) + _dots(sample, rows, nodes, close)
     if len(rows) > 1:
         marks.append(Band(y=(rows.index(rank) - 0.5, rows.index(rank) + 0.5)))
-    y = name_axis([f"rank {one}" for one in rows])
-    y = replace(y, range=(-0.5 - headroom, len(rows) - 0.5))
+    note = f"A column of dots is one node. {_verdict(sample, stretch)}" if close else ""
+    is_whole = high - low >= 1
+    if is_whole:
+        drawn = f"{len(nodes):,} of {counted(sample.about['nodes'], sample.noun)}"
+        note = f"{note} Showing {drawn}.{_left_out(sample, rows)}".strip()
+    step, headroom = (32 if len(rows) <= 6 else 20, 0.7) if close else (17, 0)
     return Panel(
-        title, marks, x=x, y=y, height=58 + round(step * (len(rows) + headroom)), **options
+        stretch.title,
+        marks + _example(sample, rows, low, high) * close,
+        x=Axis(POSITION if is_whole else "hash", range=(low, high), unit="percent", grid=False),
+        y=replace(_rank_axis(rows), range=(-0.5 - headroom, len(rows) - 0.5)),
+        height=max(LEAST_HEIGHT, 58 + round(step * (len(rows) + headroom))),
+        note=note,
+        **options,
     )
 
 
-def _boundaries(sample: Sample) -> list[tuple[str, int, float, float]]:
-    """For each cut that some rank makes: its two sides in words, its index, and its window."""
-    facts, found = sample.report._facts, []
+def _rank_axis(rows: Sequence[int]) -> Axis:
+    return name_axis([f"rank {one}" for one in rows])
+
+
+def _around_cuts(sample: Sample) -> list[Stretch]:
+    """A stretch for each cut that some rank makes."""
+    has_val, found = sample.report._facts["val"] > 0, []
     for index, window in enumerate(sample.windows):
-        if window and (index or facts["val"]):
-            before = SPLITS[index if facts["val"] else 0]
+        if window and (index or has_val):
+            title = f"{TITLE} {SPLITS[index if has_val else 0]} from {SPLITS[index + 1]}"
             margin = max(window[1] - window[0], 1e-12) * 0.03
-            found.append(
-                (
-                    f"{before} from {SPLITS[index + 1]}",
-                    index,
-                    window[0] - margin,
-                    window[1] + margin,
-                )
-            )
+            found.append(Stretch(title, window[0] - margin, window[1] + margin, [index]))
     return found
 
 
-def close_ups(sample: Sample, rank: int) -> list[Panel]:
-    rows, panels, boundaries = _rows(sample, rank, MOST_ROWS), [], _boundaries(sample)
-    for sides, index, low, high in boundaries:
-        nodes = sample.between(low, high, MOST_CLOSE_NODES)
-        marks = _strips(sample, rows, low, high) + _dots(sample, rows, nodes, close=True)
-        marks += _example(sample, rows, low, high)
-        note = f"A column of dots is one node. {_verdict(sample, index)}"
-        x = Axis("hash", range=(low, high), unit="percent", grid=False)
-        title, wide = f"Where each rank cuts {sides}", len(boundaries) == 1
-        panels.append(_panel(title, marks, rows, rank, x, close=True, note=note, wide=wide))
-    return panels
-
-
-def _verdict(sample: Sample, index: int) -> str:
-    if len(sample.holders) == 1:
+def _verdict(sample: Sample, stretch: Stretch) -> str:
+    cuts = sample.cuts[sample.holders][:, stretch.cuts]
+    if len(cuts) == 1:
         return "Only one rank has nodes."
-    if len(np.unique(sample.cuts[sample.holders, index])) == 1:
+    if np.isnan(cuts).any():
+        return "Negative hashes have no cuts to draw."
+    if (cuts == cuts[0]).all():
         return "The cuts line up, so no node can fall between them."
     return "The cuts differ, so nodes between them can be in both splits."
 
 
-def whole_line(sample: Sample, rank: int) -> Panel:
-    rows, nodes = _rows(sample, rank, MOST_ROWS), sample.between(0, 1, MOST_LINE_NODES)
-    marks = _strips(sample, rows, -0.01, 1.01) + _dots(sample, rows, nodes, close=False)
-    note = f"{len(nodes):,} of {sample.about['nodes']:,} {sample.noun}s.{_left_out(sample, rows)}"
-    if boundaries := _boundaries(sample):
-        low, high = np.array([boundary[2:] for boundary in boundaries]).T
-        top, foot = np.full_like(low, -0.5), np.full_like(low, len(rows) - 0.5)
-        frames = Boxes(
-            low, high, top, foot, name="enlarged below", filled=False, outline=palette.MUTED
-        )
-        marks.insert(0, frames)
-    x = Axis(POSITION, range=(-0.01, 1.01), unit="percent", grid=False)
-    return _panel(
-        "The whole hash line",
-        marks,
-        rows,
-        rank,
-        x,
-        close=False,
-        note=note,
-        wide=True,
-    )
+def panels(sample: Sample, rank: int) -> list[Panel]:
+    """The whole line and a close-up of each cut, or fewer where they would show the same."""
+    near = _around_cuts(sample)
+    if len(near) == 2 and near[0].high > near[1].low:
+        ends = [end for stretch in near for end in (stretch.low, stretch.high)]
+        near = [Stretch(f"{TITLE} its nodes", min(ends), max(ends), [0, 1])]
+    whole = Stretch("The whole hash line", -0.02, 1.02, [0, 1])
+    if not near or near[0].high - near[0].low > 0.5:
+        return [
+            _panel(sample, rank, whole._replace(title=f"{TITLE} its nodes"), close=True, wide=True)
+        ]
+    line = _panel(sample, rank, whole, close=False, wide=True)
+    low, high = np.array([(stretch.low, stretch.high) for stretch in near]).T
+    top, foot = np.full_like(low, -0.5), np.full_like(low, len(line.y.ticks or ()) - 0.5)
+    frames = Boxes(low, high, top, foot, name="enlarged below", filled=False, outline=palette.MUTED)
+    close_ups = [_panel(sample, rank, one, close=True, wide=len(near) == 1) for one in near]
+    return [replace(line, marks=[frames, *line.marks]), *close_ups]
 
 
 def on_card(sample: Sample) -> list[Panel]:
     """The first close-up as plain bars, whose edge is ragged or straight."""
     rows = _rows(sample, None, MOST_CARD_ROWS)
-    for sides, index, low, high in _boundaries(sample):
-        widths = np.nan_to_num(np.diff(_stretches(sample, rows, low, high))) / (high - low)
+    for stretch in _around_cuts(sample):
+        title, low, high, (index,) = stretch
+        widths = np.nan_to_num(np.diff(_borders(sample, rows, low, high))) / (high - low)
         digits = int(np.clip(np.ceil(-np.log10(high - low)), 1, 8))
         cuts = sample.cuts[rows, index]
         text = [f"cuts at {cut:.{digits}%}" if np.isfinite(cut) else "no cut" for cut in cuts]
@@ -205,10 +214,7 @@ def on_card(sample: Sample) -> list[Panel]:
             for split, width in zip(SPLITS, widths.T, strict=True)
             if width.any()
         ]
-        stretch = (
-            f"Nodes in hash order, from {max(low, 0):.{digits}%} to {min(high, 1):.{digits}%}."
-        )
-        note = f"{stretch} {_verdict(sample, index)}{_left_out(sample, rows)}"
-        y = name_axis([f"rank {one}" for one in rows])
-        return [Panel(f"Where each rank cuts {sides}", marks, y=y, note=note)]
+        span = f"Nodes in hash order, from {max(low, 0):.{digits}%} to {min(high, 1):.{digits}%}."
+        note = f"{span} {_verdict(sample, stretch)}{_left_out(sample, rows)}"
+        return [Panel(title, marks, y=_rank_axis(rows), note=note)]
     return []

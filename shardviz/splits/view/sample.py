@@ -1,6 +1,9 @@
 """One node type of a report, arranged for drawing."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
+from heapq import nsmallest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,33 +73,36 @@ class Sample:
         return claims
 
     @cached_property
-    def nodes(self) -> list[Any]:
-        return list(self.claims)
+    def _by_rank(self) -> dict[int, list[Any]]:
+        nodes = defaultdict(list)
+        for node, claims in self.claims.items():
+            for claim in claims:
+                nodes[claim.rank].append(node)
+        return nodes
 
-    @cached_property
-    def places(self) -> np.ndarray:
-        return np.array([claims[0].place for claims in self.claims.values()])
-
-    def between(self, low: float, high: float, most: int) -> list[Any]:
-        """Up to `most` nodes from all over a stretch of the line, and any example in it."""
-        inside = self.nodes[self.places.searchsorted(low) : self.places.searchsorted(high, "right")]
-        chosen = inside[:: max(1, -(-len(inside) // most))]
-        return list(dict.fromkeys(chosen + [node for node in self.examples if node in inside]))
+    def between(self, ranks: Sequence[int], low: float, high: float, most: int) -> list[Any]:
+        """Up to `most` of the ranks' nodes on a stretch of the line, none hiding another."""
+        own = (node for rank in ranks for node in self._by_rank[rank])
+        chosen: dict[int, Any] = {}
+        for node in dict.fromkeys([*self.examples, *own]):
+            claims = self.claims[node]
+            if low <= claims[0].place <= high and any(claim.rank in ranks for claim in claims):
+                chosen.setdefault(int((claims[0].place - low) / (high - low) * most), node)
+        return list(chosen.values())
 
     @cached_property
     def examples(self) -> list[Any]:
         """The nodes that tell most: those in focus, leaks, then shared ones nearest to a cut."""
         seeds = [node for name, node in self.report._facts["seeds"] if name == self.type]
-        shared = np.array([len(claims) > 1 for claims in self.claims.values()], bool)
-        gaps = [abs(self.places - sum(window) / 2) for window in self.windows if window]
-        nearest = np.argsort(np.min(gaps, axis=0) if gaps else self.places, kind="stable")
-        leaks = [node for node, claims in self.claims.items() if is_leak(claims)]
-        others = [self.nodes[at] for at in nearest[shared[nearest]][:MOST_EXAMPLES]]
-        return [
-            node
-            for node in dict.fromkeys(seeds + leaks[:MOST_EXAMPLES] + others)
-            if node in self.claims
-        ]
+        middles = [sum(window) / 2 for window in self.windows if window] or [0]
+
+        def dullness(node: Any) -> tuple[bool, float]:
+            claims = self.claims[node]
+            return not is_leak(claims), min(abs(claims[0].place - one) for one in middles)
+
+        shared = (node for node, claims in self.claims.items() if len(claims) > 1)
+        nodes = dict.fromkeys(seeds + nsmallest(MOST_EXAMPLES, shared, key=dullness))
+        return [node for node in nodes if node in self.claims][:MOST_EXAMPLES]
 
     def parsed(self, text: str) -> Any:
         """An id as the user typed it."""

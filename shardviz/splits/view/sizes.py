@@ -28,7 +28,7 @@ def rank_sizes(
 
 def one_rank(counts: pd.DataFrame, rank: int) -> Section:
     own = counts[counts["rank"] == rank].drop(columns="rank")
-    return Section(f"Splits on rank {rank}", markup.frame_table(own))
+    return Section(f"Counts on rank {rank}", markup.frame_table(own))
 
 
 def classes(frame: pd.DataFrame, node_type: str) -> list[Panel]:

@@ -61,11 +61,10 @@ def _named(sample: Sample, node: Any) -> Markup:
 def story(sample: Sample) -> Section:
     """The rule in a sentence, and what it did to one node."""
     rule = RULES[sample.report._facts["method"]]
+    if not sample.about["shared"]:
+        rule += f" No {sample.noun} is on more than one rank, so none can leak."
     if not sample.examples or not sample.about["shared"]:
-        shared = counted(sample.about["shared"], sample.noun)
-        return Section(
-            "", markup.paragraph(f"{rule} More than one rank holds {shared}."), wide=True
-        )
+        return Section("", markup.paragraph(rule), wide=True)
     node = sample.examples[0]
     claims = sample.claims[node]
     splits = {claim.split for claim in claims}
@@ -85,12 +84,12 @@ def _mark(claims: list[Claim]) -> Markup:
     return markup.styled("span", f"color:{palette.GREEN};white-space:nowrap", "✓ agreed")
 
 
-def table(sample: Sample, most: int = 6) -> Section:
+def table(sample: Sample, most: int | None = None) -> list[Section]:
     """What each rank says of a few shared nodes."""
     title, ranks = "What each rank says", sample.report.origin.ranks
     nodes = sample.examples[:most]
     if not nodes:
-        return Section(title, markup.faint(f"No sampled {sample.noun} is on more than one rank."))
+        return []
     header = [f"rank {rank}" for rank in range(ranks)] if ranks <= MOST_COLUMNS else ["split"]
     rows = []
     for node in nodes:
@@ -103,7 +102,7 @@ def table(sample: Sample, most: int = 6) -> Section:
         f"{conflicts:,} in conflict; see report.conflicts" if conflicts else "none in conflict"
     )
     note = f"{len(nodes)} shown. Ranks share {shared}, with {outcome}."
-    return Section(title, markup.table([shorten(sample.type), *header, ""], rows), note=note)
+    return [Section(title, markup.table([shorten(sample.type), *header, ""], rows), note=note)]
 
 
 def looked_up(sample: Sample, node: Any) -> Section:
