@@ -42,7 +42,7 @@ def frames_of(program: Program, ranks: int) -> dict[str, pd.DataFrame]:
 
 
 def tally(collectives: pd.DataFrame) -> str:
-    """How many there are of each kind, dearest first: "2 all_gather, 1 all_reduce"."""
+    """How many there are of each kind, costliest first: "2 all_gather, 1 all_reduce"."""
     counts: Counter[str] = Counter()
     for kind, count in zip(collectives["kind"], collectives["count"], strict=True):
         counts[kind] += count
@@ -86,7 +86,7 @@ def _cost(one: Collective) -> int | None:
     return None if one.moved_bytes is None else one.moved_bytes * one.count
 
 
-def _dearest_first(frame: pd.DataFrame) -> pd.DataFrame:
+def _costliest_first(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.sort_values("moved_bytes", ascending=False, kind="stable", ignore_index=True)
 
 
@@ -96,7 +96,7 @@ def _collectives(records: Sequence[Collective]) -> pd.DataFrame:
         for order, one in enumerate(records)
     ]
     columns = ["kind", "moved_bytes", *_PLACE, *_COLLECTIVE, *_TENSOR, "order"]
-    return _dearest_first(frame_of(rows, columns))
+    return _costliest_first(frame_of(rows, columns))
 
 
 def _costs(part: pd.DataFrame, everything: int | None) -> tuple[Any, ...]:
@@ -112,14 +112,14 @@ def _by_line(collectives: pd.DataFrame) -> pd.DataFrame:
         for (file, line, where), part in collectives.groupby(["file", "line", "where"], sort=False)
     ]
     columns = ["where", "code", "moved_bytes", "share", "count", "kinds", "file", "line"]
-    return _dearest_first(frame_of(rows, columns))
+    return _costliest_first(frame_of(rows, columns))
 
 
 def _by_axes(collectives: pd.DataFrame) -> pd.DataFrame:
     everything = total(collectives["moved_bytes"])
     groups = collectives.groupby(collectives["axes"].map(axes_name), sort=False)
     rows = [(name, *_costs(part, everything)) for name, part in groups]
-    return _dearest_first(frame_of(rows, ["axes", "moved_bytes", "share", "count", "kinds"]))
+    return _costliest_first(frame_of(rows, ["axes", "moved_bytes", "share", "count", "kinds"]))
 
 
 def axes_name(axes: Sequence[str]) -> str:

@@ -33,7 +33,7 @@ def cost_of(op: dict[str, Any]) -> float:
 
 
 def name_of(op: dict[str, Any]) -> str:
-    return op["argument"] if op["name"] == "argument" else op["name"].removeprefix("aten.")
+    return op["argument"] if op["name"] == "argument" else op["name"].rpartition(".")[2]
 
 
 def graph_panel(graph: nx.DiGraph, op: int, value_of: Callable[[int], str]) -> Panel:
@@ -121,10 +121,10 @@ def _nodes(
             pick=Pick("op", [value_of(op) for op in ops]),
         )
         names = [shorten(name_of(facts), 17) for facts in ops.values()]
-        yield Points(xs, ys + 0.2, size=0, text=names)
+        yield Points(xs, ys + 0.2, opacity=0, size=1, text=names)
         if name == "communicates":
             costs = [byte_size(cost_of(facts)) for facts in ops.values()]
-            yield Points(xs, ys - 0.2, size=0, text=costs, text_position="bottom center")
+            yield Points(xs, ys - 0.2, opacity=0, size=1, text=costs, text_position="bottom center")
 
 
 def _sort(op: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """The text blocks of the programs view."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,7 +10,8 @@ from markupsafe import Markup
 from shardviz.display import Section, byte_size, counted, markup, palette, shorten
 from shardviz.programs.frames import total
 
-_ALIKE = ("kind", "axes", "phase", "implicit", "cause", "dtype", "shape", "before", "after", "note")
+_ALIKE = ("kind", "axes", "phase", "implicit", "dtype", "shape", "before", "after", "note")
+_INDEX = re.compile(r"(?<=[^\s\d])\d+")  # as in "layers[3]", but not in "operand 3"
 
 
 def cost(moved: Any) -> str:
@@ -23,8 +25,9 @@ def chips(axes: Sequence[str], colours: Mapping[str, str]) -> Markup:
 
 
 def alike(collectives: pd.DataFrame, most: int) -> tuple[list[pd.DataFrame], int]:
-    """The dearest sets of collectives that differ only in their layer, and how many sets exist."""
+    """The costliest sets of collectives that differ only in their layer, and how many sets exist."""
     keys = [collectives[name].map(str) for name in ("file", "where", *_ALIKE)]
+    keys.append(collectives["cause"].map(lambda cause: _INDEX.sub("", cause)))
     sets = collectives.groupby(keys, sort=False).ngroup()
     costs = collectives["moved_bytes"].astype(float).groupby(sets).sum()
     return [collectives[sets == one] for one in costs.nlargest(most).index], len(costs)
@@ -39,19 +42,37 @@ def _what(part: pd.DataFrame, colours: Mapping[str, str]) -> Markup:
 def _why(part: pd.DataFrame) -> Markup:
     first = part.iloc[0]
     who = "implicit" if first["implicit"] else "requested"
-    return markup.join([shorten(first["cause"], 60), markup.faint(f"({first['phase']}, {who})")])
+    return _two_lines(shorten(_folded(part["cause"]), 70), f"{first['phase']}, {who}")
+
+
+def _folded(names: Iterable[str]) -> str:
+    """The first name, with a star for each index that differs among them.
+
+    >>> _folded(["layers.0.fc1", "layers.1.fc1"])
+    'layers.*.fc1'
+    """
+    first, *rest = dict.fromkeys(names)
+    indices = zip(*(_INDEX.findall(name) for name in [first, *rest]), strict=False)
+    varies = (len(set(values)) > 1 for values in indices)
+    return _INDEX.sub(lambda index: "*" if next(varies, False) else index[0], first)
+
+
+def _two_lines(top: object, bottom: object) -> Markup:
+    return markup.styled("div", "", top) + markup.styled(
+        "div", "font-size:12px", markup.faint(bottom)
+    )
 
 
 def _tensor(first: pd.Series) -> Markup:
     shape = f"{first['dtype']}{first['shape']}" if first["dtype"] else ""
     change = " → ".join(filter(None, [first["before"], first["after"]]))
-    return markup.join([markup.code(shape), markup.faint(markup.code(shorten(change, 160)))])
+    return _two_lines(markup.code(shape), markup.code(shorten(change, 160)))
 
 
-def dearest_table(
+def costliest_table(
     title: str, collectives: pd.DataFrame, colours: Mapping[str, str], most: int
 ) -> Section:
-    """The dearest collectives of a whole program, each under its line."""
+    """The costliest collectives of a whole program, each under its line."""
     parts, _ = alike(collectives, most)
     rows = [
         [
@@ -91,11 +112,13 @@ def line_table(collectives: pd.DataFrame, colours: Mapping[str, str]) -> Section
 
 
 def _modules(part: pd.DataFrame) -> Markup:
-    first, *rest = dict.fromkeys(part["module"])
-    return markup.join([shorten(first, 36), markup.faint(f"+{len(rest):,}") if rest else ""])
+    modules = part["module"]
+    others = len({_INDEX.sub("", name) for name in modules}) - 1
+    return _two_lines(shorten(_folded(modules), 36), f"and {others:,} more" if others else "")
 
 
-def parameter_table(parameters: pd.DataFrame) -> Section:
+def parameter_table(parameters: pd.DataFrame, held: int | None) -> Section:
+    """`held` is what every rank holds, if that is the same."""
     rows = (
         [
             shorten(one.name, 40),
@@ -106,7 +129,8 @@ def parameter_table(parameters: pd.DataFrame) -> Section:
     )
     header = ["name", "tensor", "on a rank"]
     table = markup.table(header, rows, most=6, total=len(parameters), right=[2])
-    return Section("Largest parameters", table)
+    title = "Largest parameters" if held is None else f"Parameters: {byte_size(held)} on every rank"
+    return Section(title, table, wide=held is not None)
 
 
 def extra_table(name: str, frame: pd.DataFrame) -> Section:

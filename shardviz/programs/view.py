@@ -1,4 +1,4 @@
-"""The programs view: the dearest lines, then one line's collectives, ops and plan."""
+"""The programs view: the costliest lines, then one line's collectives, ops and plan."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -63,11 +63,11 @@ class ProgramView(View[ProgramReport]):
         report = self.report
         blocks: list[Block] = [*self._extra_tables]
         if len(report.collectives) and "parting" not in report.frames:
-            table = tables.dearest_table(
-                "Dearest collectives", report.collectives, self._colours, MOST_ON_CARD
+            table = tables.costliest_table(
+                "Costliest collectives", report.collectives, self._colours, MOST_ON_CARD
             )
             blocks[:0] = [self._line_bars(None, with_code=True), table]
-        return blocks or self._memory(None)[1:]
+        return blocks or self._memory(None)
 
     def controls(self, state: State) -> Sequence[Control]:
         lines = self.report.lines.head(MOST_LINES).itertuples()
@@ -112,7 +112,7 @@ class ProgramView(View[ProgramReport]):
         if np.prod([*mesh.values()]) == self.ranks:
             place = zip(mesh, np.unravel_index(rank, [*mesh.values()]), strict=True)
             rows.append(["place in the mesh", ", ".join(f"{axis}={at}" for axis, at in place)])
-        return [Section(f"Rank {rank}", markup.table([], rows, right=[1])), *self._memory(rank)[:1]]
+        return [Section(f"Rank {rank}", markup.table([], rows, right=[1])), *self._memory(rank)]
 
     def notable_ranks(self) -> Sequence[int]:
         return [int(self.report.memory["parameter_bytes"].argmax())]
@@ -133,7 +133,7 @@ class ProgramView(View[ProgramReport]):
         return found[(found["where"] == place["where"]) & (found["file"] == place["file"])]
 
     def _ops_on(self, line: int) -> list[int]:
-        """Those that cause its collectives, dearest first; failing that, any worth a look."""
+        """Those that cause its collectives, costliest first; failing that, any worth a look."""
         graph = self.report.graph
         causes = self._on_line(line)["op"].dropna() if len(self.report.lines) else ()
         ops = [int(op) for op in dict.fromkeys(causes) if op in graph]
@@ -215,15 +215,13 @@ class ProgramView(View[ProgramReport]):
         return replace(panel, marks=marks, note=f"{panel.note} {self.report._facts['caveat']}")
 
     def _memory(self, rank: int | None) -> list[Block]:
-        if self.report.parameters.empty:
+        parameters, held = self.report.parameters, self.report.memory["parameter_bytes"].to_numpy()
+        if parameters.empty:
             return []
-        held = {"": self.report.memory["parameter_bytes"].to_numpy()}
-        bars = rank_bars("Parameter memory", held, rank=rank, y=_BYTES, mean=False, wide=False)
-        return [replace(bars, height=200), self._parameter_table]
-
-    @cached_property
-    def _parameter_table(self) -> Section:
-        return tables.parameter_table(self.report.parameters)
+        if held.min() == held.max():
+            return [tables.parameter_table(parameters, held[0])]
+        bars = rank_bars("Parameter memory", {"": held}, rank=rank, y=_BYTES, wide=False)
+        return [bars, tables.parameter_table(parameters, None)]
 
     def _make_plan_view(self, op: int) -> View[Any] | InputError | None:
         """An error, such as a mesh too large to draw, must not hide the rest of the program."""

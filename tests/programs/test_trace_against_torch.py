@@ -90,12 +90,24 @@ def test_a_large_world_allocates_no_weights():
             model = models.parallel(models.MLP(), "fully_sharded")
         with FakeTensorMode(allow_non_fake_inputs=True):
             model.to_empty(device="cpu")(torch.ones(1, WIDTH))
+        models.training_step("mlp", "data")
+        assert f"{torch.ones(3).sum():.1f}" == "1.0"
         assert dist.get_world_size() == 256
         assert psutil.Process().memory_info().rss < 10**9
 
     report = sv.programs.trace(step, world_size=256)
     found, tile = report.collectives, 2048 * 32768 * 2
-    assert set(found["moved_bytes"][found["kind"] == "all_reduce"]) == {32 * 2 * 7 * tile}
-    assert found.sort_values("order")["module"].iloc[-1] == "MLP"
+    sums = {32 * 2 * 7 * tile, 2 * 255 * 8 * WIDTH * WIDTH * 4}  # of activations, and DDP's
+    assert set(found["moved_bytes"][found["kind"] == "all_reduce"]) == sums
+    assert "MLP" in set(found["module"])
     assert not report.origin.measured and len(report.memory) == 256
     assert [one.code for one in report.findings] == ["value-assumed"]
+
+
+def test_code_that_needs_values_is_told_how_to_get_them():
+    def step():
+        dist.all_reduce(torch.ones(5).nonzero())
+
+    with pytest.raises(sv.RankError, match="allocate=True"):
+        sv.programs.trace(step, world_size=8)
+    assert sv.programs.trace(step, world_size=8, allocate=True).moved_bytes == 2 * 7 * 40

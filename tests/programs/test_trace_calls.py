@@ -101,6 +101,21 @@ def test_a_group_of_some_ranks_costs_only_theirs():
     assert steps(step, columns=["moved_bytes", "group_size", "axes"]) == [(160, 3, ["group of 3"])]
 
 
+def test_a_meshs_group_is_named_after_its_axis():
+    def step():
+        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1), group=tp().get_group())
+
+    assert steps(step, columns=["axes"]) == [(["world"],), (["tp"],)]
+
+
+def test_a_sparse_sum_costs_its_entries():
+    def step():
+        dist.all_reduce(torch.eye(1000)[:2].to_sparse())
+
+    assert steps(step, columns=["moved_bytes"]) == [(4 * 3 * 2 * (8 + 8 + 4),)]
+
+
 def test_implicit_and_requested_are_told_apart_forward_and_backward():
     def step():
         x = ones(8, 8, device_mesh=tp(), placements=[Shard(1)], requires_grad=True)

@@ -17,7 +17,7 @@ def board():
     board.close()
 
 
-def test_it_opens_on_the_dearest_line_and_the_plan_of_its_op(board):
+def test_it_opens_on_the_costliest_line_and_the_plan_of_its_op(board):
     picture = drawn(board)
     assert "model.py:11, in mlp" in picture and "Around op 2: dot_general" in picture
     assert sv.axes.resolve(**MATMUL).headline[:20] in picture
@@ -40,9 +40,22 @@ def test_the_plans_own_controls_work(board):
     fields = board._panes[0].fields
     assert not any(field.control.reruns for field in fields.values())
     before = drawn(board)
-    step = fields["step"].input
-    step.value = step.min if step.value != step.min else step.max
-    assert drawn(board) != before
+    fields["tensor"].input.value = "operand 1"
+    assert "Operand 1 before" in drawn(board) and "Operand 1 before" not in before
+
+
+def test_layers_are_folded_into_one_row():
+    gather = PROGRAM.collectives[2]
+    layers = [
+        replace(gather, cause=f"dot, operand {side} (w[0][{index}])", module=f"layers.{index}.fc1")
+        for index in range(32)
+        for side in (0, 1)
+    ]
+    report = sample(collectives=layers)
+    assert report._repr_html_().count("32 × all_reduce") == 2
+    board = report.widget()
+    assert "dot, operand 1 (w[0][*])" in drawn(board) and "layers.*.fc1" in drawn(board)
+    board.close()
 
 
 def test_the_rank_page():
@@ -67,6 +80,7 @@ def test_odd_programs_are_drawn_every_way(changes, tmp_path):
     assert report.headline in report._repr_html_()
     assert report.headline in report.to_html(tmp_path / "page.html").read_text()
     report.widget().close()
+    report.figure().to_json()
 
 
 def test_a_large_program_with_hostile_names_stays_small_and_says_what_is_left_out():

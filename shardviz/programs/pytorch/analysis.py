@@ -20,10 +20,18 @@ from shardviz.report import Finding, Origin, Source
 from shardviz.runtime import Cluster, PerRank, Ranks, Team, team_for
 
 MOST_RANKS = 2**17
+_NO_VALUES = (
+    "In a computed world, tensors have no values. If the code needs them, pass allocate=True, "
+    "or trace it on real ranks."
+)
 
 
 def trace(
-    fn: Callable[..., Any], *args: Any, ranks: Ranks = None, world_size: int | None = None
+    fn: Callable[..., Any],
+    *args: Any,
+    ranks: Ranks = None,
+    world_size: int | None = None,
+    allocate: bool = False,
 ) -> ProgramReport:
     """Run `fn(*args)` on every rank, and report each collective with its line and its cost.
 
@@ -41,17 +49,26 @@ def trace(
 
     `fn` finds the default process group ready, and builds its own mesh and model. With a
     `world_size` other than the number of `ranks`, it runs once, as rank 0 of that world, on tensors
-    that take no memory. If ranks issue different collectives, the report shows where they part.
+    that take no memory unless you `allocate` them. If ranks issue different collectives, the report
+    shows where they part.
     """
     team = team_for(ranks)
     with team.checking():
         _check_call(fn, args)
         _check_world_size(world_size)
-    source = Source(_again, {"fn": fn, "args": args, "ranks": ranks, "world_size": world_size})
+    source = Source(
+        _again,
+        {"fn": fn, "args": args, "ranks": ranks, "world_size": world_size, "allocate": allocate},
+    )
     if world_size is None or (ranks is not None and world_size == team.size):
-        return ProgramReport.of(_traced(team, fn, args, None), team.origin, source)
+        return ProgramReport.of(_traced(team, fn, args), team.origin, source)
     with Cluster(1) as alone:  # a process of its own, since it gives up its real group
-        program = _traced(team_for(alone), fn, args, int(world_size))
+        try:
+            program = _traced(team_for(alone), fn, args, int(world_size), allocate)
+        except RankError as error:
+            if not allocate:
+                error.args = (f"{error}\n\n{_NO_VALUES}",)
+            raise
     return ProgramReport.of(program, Origin(False, int(world_size)), source)
 
 
@@ -84,7 +101,9 @@ def _check_world_size(size: Any) -> None:
         raise InputError(f"world_size={size!r} is not a whole number from 1 to {MOST_RANKS:,}.")
 
 
-def _traced(team: Team, fn: Any, args: tuple[Any, ...], fake_size: int | None) -> Program:
+def _traced(
+    team: Team, fn: Any, args: tuple[Any, ...], fake_size: int | None = None, allocate: bool = True
+) -> Program:
     ranks, paths = zip(*team.run(on_rank.prepare, None, label="Loading DTensor"), strict=True)
 
     def collect() -> Journals:
@@ -92,7 +111,7 @@ def _traced(team: Team, fn: Any, args: tuple[Any, ...], fake_size: int | None) -
 
     try:
         name = os.path.basename(paths[0])  # no other trace has it
-        team.run(on_rank.record, paths, fn, args, name, fake_size, label="Tracing")
+        team.run(on_rank.record, paths, fn, args, name, fake_size, allocate, label="Tracing")
     except BaseException as error:
         if team.in_job:  # the other ranks cannot be freed, or asked for their journals
             os.unlink(team.deal(PerRank(paths), lambda *_: None)[0])

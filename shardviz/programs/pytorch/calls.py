@@ -127,6 +127,8 @@ def _group_bytes(
     group: dist.ProcessGroup,
 ) -> int:
     ranks, size = group.size(), size_of(given)
+    if kind == "all_reduce" and given[0].is_sparse:  # every rank gets every other's entries
+        return ranks * (ranks - 1) * size_of(internals.sparse_parts(given[0]))
     if kind == "all_reduce":
         return 2 * (ranks - 1) * size
     if kind == "all_gather":

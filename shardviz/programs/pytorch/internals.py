@@ -110,6 +110,10 @@ def tile(tensor: torch.Tensor) -> torch.Tensor:
     return local.elem if isinstance(local, AsyncCollectiveTensor) else local
 
 
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor._indices(), tensor._values()
+
+
 def storage_of(tensor: torch.Tensor) -> int:
     """A number that a tensor shares with its views, and with a DTensor made of it."""
     local = tile(tensor)
@@ -151,6 +155,20 @@ def join_fake_world(size: int) -> None:
 
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+
+
+def finished_work(result: list[torch.Tensor]) -> Any:
+    """A collective's handle, as ops return it."""
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()
+
+
+def skipping_ddp_checks() -> contextlib.AbstractContextManager[None]:
+    """DDP compares the ranks' shapes through the values of tensors, which fake ones lack."""
+    name = "_verify_param_shape_across_processes"
+    return replaced(torch.nn.parallel.distributed, name, lambda *_: None)
 
 
 def forget_fake_tensors(mode: FakeTensorMode) -> None:

@@ -15,7 +15,7 @@ from shardviz.programs.pytorch.parting import Journals, by_channel
 from shardviz.report import Finding
 
 _MEASURED = "Bytes are the least that each collective needs for the tensors that the ranks passed."
-_COMPUTED = "Rank 0 was traced on tensors without values; every other is taken to do as it does."
+_COMPUTED = "Only rank 0 was traced; every other is taken to do as it does."
 
 
 @dataclass

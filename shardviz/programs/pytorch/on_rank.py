@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -31,14 +30,15 @@ def record(
     args: tuple[Any, ...],
     name: str,
     fake_size: int | None,
+    allocate: bool,
     *,
     group: ProcessGroup,
 ) -> None:
     """Run `fn` into the journal: in the real world, or as rank 0 of a fake one."""
-    from shardviz.programs.pytorch import internals, stack
+    from shardviz.programs.pytorch import stack
     from shardviz.programs.pytorch.agreement import Agreement
+    from shardviz.programs.pytorch.fakes import fake_world
     from shardviz.programs.pytorch.recorder import Recorder
-    from shardviz.programs.pytorch.weightless import weightless
 
     agreement = None if fake_size else Agreement(name)
     with contextlib.closing(journal.Journal(path)) as log, contextlib.ExitStack() as world:
@@ -49,9 +49,7 @@ def record(
             log.write(Assumed(stack.read(recorder.modules).site.place))
 
         if fake_size:
-            internals.join_fake_world(fake_size)
-            os.environ["WORLD_SIZE"] = str(fake_size)
-            world.enter_context(weightless(on_assumed))
+            world.enter_context(fake_world(fake_size, on_assumed, allocate=allocate))
         try:
             with recorder.recording():
                 stack.call(fn, args)

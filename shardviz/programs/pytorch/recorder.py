@@ -3,25 +3,23 @@
 import contextlib
 import itertools
 import os
-import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardviz.programs.pytorch import calls, internals, stack
 from shardviz.programs.pytorch.agreement import Agreement
-from shardviz.programs.pytorch.entries import Facts, Issued, Meshed, Ran, Uneven
+from shardviz.programs.pytorch.entries import Facts, Issued, Ran, Uneven
 from shardviz.programs.pytorch.flow import Flow, Reshard
 from shardviz.programs.pytorch.journal import Journal
+from shardviz.programs.pytorch.meshes import Meshes
 from shardviz.programs.pytorch.modules import Modules
-from shardviz.programs.pytorch.tensors import axis_names, facts_of, tensors_in, uneven_heads
+from shardviz.programs.pytorch.tensors import facts_of, tensors_in, uneven_heads
 
 _NOT_OPS = ("prim", "profiler", *calls.NAMESPACES)  # but for collectives: waits and wrappers
 
@@ -48,8 +46,7 @@ class Recorder(internals.TorchDispatchMode):
         self._flow = Flow()
         self._numbers = itertools.count()
         self._running: _Running | None = None
-        self._meshes: dict[int, DeviceMesh] = {}
-        self._axes: dict[str, str] = {}  # by the name of their process group
+        self._meshes = Meshes(journal.write)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -57,8 +54,11 @@ class Recorder(internals.TorchDispatchMode):
         with (
             register_module_forward_pre_hook(self._before_module),
             internals.marking_autograd_nodes(lambda: stack.mark_here(self.modules)),
+            self._meshes.watching(),
+            warnings.catch_warnings(),
             self,
         ):
+            warnings.filterwarnings("ignore", ".* when there are global hooks on modules")
             yield
 
     def _before_module(self, module: torch.nn.Module, _: Any) -> None:
@@ -104,8 +104,8 @@ class Recorder(internals.TorchDispatchMode):
         finally:
             self._running = None
         if running.communicates or not func.is_view:
-            # The collectives of c10d, and ops on lists, fill in their first argument.
-            made = list(tensors_in([result])) or list(tensors_in(args[:1]))
+            # An op that returns no tensor fills in `out`, or else its first argument.
+            made = list(tensors_in([result, kwargs.get("out")])) or list(tensors_in(args[:1]))
             self._note(running, kind or name, made, context, reshard)
         return result
 
@@ -127,17 +127,9 @@ class Recorder(internals.TorchDispatchMode):
     def _meet(self, tensors: list[DTensor], context: stack.Context) -> None:
         is_bare = context.site.phase == "forward" and not context.site.module
         for tensor in tensors:
-            self._meet_mesh(tensor.device_mesh)
+            self._meshes.meet(tensor.device_mesh)
             if is_bare and tensor.requires_grad and tensor.is_leaf:
                 self.modules.hold(f"DTensor{list(tensor.shape)}", tensor)
-
-    def _meet_mesh(self, mesh: DeviceMesh) -> None:
-        if id(mesh) not in self._meshes:
-            self._meshes[id(mesh)] = mesh
-            root = internals.root_mesh(mesh)
-            self._journal.write(Meshed(tuple(zip(axis_names(root), root.shape, strict=True))))
-            for one in (root, mesh):
-                self._axes |= zip(internals.group_names(one), axis_names(one), strict=False)
 
     def _reshard(self, context: stack.Context) -> Reshard | None:
         if "reshard" not in context.frames:
@@ -163,7 +155,7 @@ class Recorder(internals.TorchDispatchMode):
                 call.signature,
                 call.group_bytes,
                 call.group.size(),
-                (self._axis(call.group, context, reshard),),
+                (self._meshes.axis_of(call.group, _mesh_at_work(running, context, reshard)),),
                 context.site,
                 running.number,
                 cause,
@@ -181,22 +173,6 @@ class Recorder(internals.TorchDispatchMode):
                 where = f" at {os.path.basename(file)}:{line}"
                 self._agreement.check(call.channel, call.signature, where)
 
-    def _axis(
-        self, group: dist.ProcessGroup, context: stack.Context, reshard: Reshard | None
-    ) -> str:
-        """The mesh axis whose group this is. Meshes may share a group, so the nearest names it."""
-        if (mesh := reshard.mesh if reshard else _nearest_mesh(context)) is not None:
-            self._meet_mesh(mesh)
-            names = dict(zip(internals.group_names(mesh), axis_names(mesh), strict=False))
-            if group.group_name in names:
-                return names[group.group_name]
-        if group.group_name in self._axes:
-            return self._axes[group.group_name]
-        if group.group_desc not in ("default_pg", "mesh_default", "undefined"):
-            return group.group_desc.removeprefix("mesh_")
-        is_world = group.size() == dist.get_world_size()
-        return "world" if is_world else f"group of {group.size()}"
-
 
 def _cause(running: _Running, context: stack.Context) -> tuple[str, bool]:
     """Why a collective is issued, and whether DTensor chose it."""
@@ -208,14 +184,9 @@ def _cause(running: _Running, context: stack.Context) -> tuple[str, bool]:
     return context.cause or ("gradient hook" if context.site.phase == "backward" else ""), False
 
 
-def _nearest_mesh(context: stack.Context) -> DeviceMesh | None:
+def _mesh_at_work(running: _Running, context: stack.Context, reshard: Reshard | None) -> Any:
+    if reshard:
+        return reshard.mesh
     if "fsdp" in context.frames:
         return internals.fsdp_unit(context.frames["fsdp"])[1]
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not stack.call.__code__:
-        if "mesh" in frame.f_code.co_varnames and isinstance(
-            frame.f_locals.get("mesh"), DeviceMesh
-        ):
-            return frame.f_locals["mesh"]
-        frame = frame.f_back
-    return None
+    return next((one.device_mesh for one in running.inputs if isinstance(one, DTensor)), None)

@@ -29,7 +29,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def written(placements: Sequence[Any]) -> str:
     """Placements as users type them: "[Shard(0), Replicate()]"."""
-    return f"[{', '.join(repr(one).replace('dim=', '') for one in placements)}]"
+    words = (
+        f"Partial({one.reduce_op})" if one.is_partial() else repr(one).replace("(dim=", "(")
+        for one in placements
+    )
+    return f"[{', '.join(words)}]"
 
 
 def facts_of(tensor: torch.Tensor) -> Facts:

@@ -1,6 +1,7 @@
-"""Running one rank of a world that was not started, on tensors that have shapes and no values."""
+"""Running one rank of a world that was not started, by default on tensors without values."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,8 +17,28 @@ aten = torch.ops.aten
 
 
 @contextlib.contextmanager
-def weightless(on_assumed: Callable[[], None]) -> Iterator[None]:
+def fake_world(size: int, on_assumed: Callable[[], None], *, allocate: bool) -> Iterator[None]:
     """Only for a process that is thrown away afterwards."""
+    internals.join_fake_world(size)
+    os.environ["WORLD_SIZE"] = str(size)
+    with contextlib.nullcontext() if allocate else _weightless(on_assumed), _SumsWithResults():
+        yield
+
+
+class _SumsWithResults(internals.TorchDispatchMode):
+    """DDP reads a gradient from its all-reduce's future, which the fake group leaves empty."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is torch.ops.c10d.allreduce_.default:
+            return result[0], internals.finished_work(args[0])
+        return result
+
+
+@contextlib.contextmanager
+def _weightless(on_assumed: Callable[[], None]) -> Iterator[None]:
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     swap, enter, leave = torch.utils.swap_tensors, FakeTensorMode.__enter__, FakeTensorMode.__exit__
 
@@ -36,11 +57,18 @@ def weightless(on_assumed: Callable[[], None]) -> Iterator[None]:
     with (
         fake,
         _FewValues(on_assumed),
+        internals.skipping_ddp_checks(),
+        internals.replaced(FakeTensor, "__format__", _format),
         internals.replaced(torch.utils, "swap_tensors", swap_tensors),
         internals.replaced(FakeTensorMode, "__enter__", ours_for_users(enter)),
         internals.replaced(FakeTensorMode, "__exit__", ours_for_users(leave)),
     ):
         yield
+
+
+def _format(tensor: torch.Tensor, how: str) -> str:
+    """So that f"{loss:.3f}" works."""
+    return format(tensor.item(), how) if how else str(tensor)
 
 
 class _FewValues(internals.TorchDispatchMode):
