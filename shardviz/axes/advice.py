@@ -58,7 +58,7 @@ def suggestions(problem: Problem, strategy: str, choices: Mapping[str, Choice]) 
             changed, assignment := choose(changed).assignment, problem, current
         ):
             cost = changed.moved_bytes(assignment)
-            key = len(edit), cost, _distance(problem, edit), _held(changed)
+            key = len(edit), cost, _held(changed), _distance(problem, edit)
             ranked.append((key, changed, assignment))
     found = []
     for (_, cost, *_), changed, assignment in sorted(ranked, key=lambda trial: trial[0]):

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardviz.axes import move as moves
 from shardviz.axes.forms import array_layout, as_mesh, as_rule, own_mesh, sharding_for
+from shardviz.axes.limits import shown
 from shardviz.axes.mesh import Mesh
 from shardviz.axes.pieces import axes_text
 from shardviz.axes.plan import Plan
@@ -51,7 +52,9 @@ def resolve(
     rule given as text, which matters for "reshape", "sort" and "concatenate".
     """
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
-        raise unknown("strategy", strategy, STRATEGIES)
+        raise unknown(
+            "strategy", strategy if isinstance(strategy, str) else shown(strategy), STRATEGIES
+        )
     rule = _named(as_rule(rule), op)
     operands = _one_each(_with_scalars(operands, rule), len(rule.operands), "operands", "operand")
     results = _one_each(results, len(rule.results), "results", "result")
@@ -106,7 +109,7 @@ def _named(rule: Rule, op: str | None) -> Rule:
     if op is None:
         return rule
     if not isinstance(op, str) or not op:
-        raise InputError(f'op is a name, such as "reshape", not {op!r}.')
+        raise InputError(f'op is a name, such as "reshape", not {shown(op)}.')
     return replace(rule, _op=op)
 
 
@@ -122,7 +125,7 @@ def _one_each(values: Any, count: int, argument: str, noun: str) -> list[Any]:
         return [None] * count
     is_list = type(values) in (list, tuple)
     if not is_list or len(values) != count:
-        got = f"it has {len(values)}" if is_list else f"{values!r} is not a list"
+        got = f"it has {len(values)}" if is_list else f"{shown(values)} is not a list"
         raise InputError(
             f"The rule has {counted(count, noun)}, so {argument}= is a list of {count}, "
             f"but {got}. Give one entry for each."
@@ -146,6 +149,8 @@ def _problem(
     on = own_mesh(*values) if mesh is None else as_mesh(mesh)
     names = tensor_names(rule)
     given = tuple(_read(*tensor, on) for tensor in zip(names, shapes, values, strict=True))
+    if any(value is None for value in values):
+        given = _in_one_notation(given, values)
     if isinstance(dtype, list | tuple):
         dtypes = tuple(map(as_dtype, _one_each(dtype, len(names), "dtype", "tensor")))
     else:
@@ -158,6 +163,13 @@ def _read(name: str, shape: Shape, value: Any, mesh: Mesh | None) -> Sharding:
         return sharding_for(shape, value, mesh)
     except InputError as error:
         raise InputError(f"In {name}: {error}") from None
+
+
+def _in_one_notation(given: tuple[Sharding, ...], values: list[Any]) -> tuple[Sharding, ...]:
+    """Advice on a tensor that was left out is written as the others were."""
+    pairs = list(zip(given, values, strict=True))
+    notation = next((one._notation for one, value in pairs if value is not None), "shardy")
+    return tuple(replace(one, _notation=notation) if value is None else one for one, value in pairs)
 
 
 def _common_mesh(names: list[str], given: tuple[Sharding, ...], mesh: Mesh) -> Mesh:

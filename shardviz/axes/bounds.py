@@ -12,6 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from shardviz.axes.boxes import boxes_of, total
+from shardviz.axes.limits import CACHED_NUMBERS
 from shardviz.axes.mesh import index_on
 from shardviz.axes.move import padding_share
 from shardviz.axes.pieces import Axes, lies_in, ways
@@ -19,8 +20,6 @@ from shardviz.axes.problem import Problem
 from shardviz.axes.rule import REDUCTION, factors_of_kind
 from shardviz.axes.shapes import ITEM_SIZES
 from shardviz.axes.sharding import tiling_axes
-
-CACHED_NUMBERS = 2**21
 
 
 class Floor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from shardviz.axes.limits import MAX_NDIM, at_most, shown
 from shardviz.axes.rule import PASS_THROUGH, Rule, Shape, checked, factor_name
 from shardviz.axes.shapes import check_size
 from shardviz.errors import InputError
@@ -51,7 +52,7 @@ class Builder:
 
 def as_integer(value: Any, what: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
-        raise InputError(f"{what} must be a whole number, not {value!r}.")
+        raise InputError(f"{what} must be a whole number, not {shown(value)}.")
     return int(value)
 
 
@@ -65,9 +66,10 @@ def as_dim(value: Any, shape: Shape) -> int:
 
 def as_dims(values: Any, shape: Shape) -> list[int]:
     """Distinct dims, from one or from a sequence."""
-    dims = [as_dim(value, shape) for value in (values if _is_list(values) else [values])]
+    listed = at_most(values, "The number of dims", MAX_NDIM) if _is_list(values) else [values]
+    dims = [as_dim(value, shape) for value in listed]
     if len(set(dims)) < len(dims):
-        raise InputError(f"dims={values!r} names a dim twice. Name each once.")
+        raise InputError(f"dims={shown(values)} names a dim twice. Name each once.")
     return dims
 
 
@@ -76,7 +78,7 @@ def one_a_dim(values: Any, count: int, what: str) -> list[Any]:
     if not _is_list(values):
         return [values] * count
     if len(values) != count:
-        raise InputError(f"{what}={values!r} has {len(values)} entries for {count} dims.")
+        raise InputError(f"{what}={shown(values)} has {len(values)} entries for {count} dims.")
     return list(values)
 
 

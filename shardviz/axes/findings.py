@@ -116,7 +116,7 @@ def _parallelism(problem: Problem, assignment: Assignment) -> Iterator[Finding]:
         for factor, kind in enumerate(rule.kinds)
         if kind == NEED_REPLICATION and any(p.axes.get(factor) for p in problem.projections)
     ]
-    cure = "Shard a dim that all its tensors have, by axes that divide it."
+    cure = "Give each idle axis to a dim that it divides, and to the same factor in every tensor."
     if whole:
         cure = f"It needs {listed(whole)} whole: shard another dim, by axes that divide it."
     if parts == 1 and ranks > 1 and max(problem.elements) > 1:

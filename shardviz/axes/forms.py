@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from shardviz.axes import dtensor_forms, jax_forms, tuple_forms
-from shardviz.axes.limits import MAX_NDIM, check_limit
+from shardviz.axes.limits import MAX_NDIM, check_limit, shown
 from shardviz.axes.mesh import Mesh, whole_number
 from shardviz.axes.notation import parse_mesh, parse_rule, parse_sharding
 from shardviz.axes.rule import Rule, Shape
@@ -32,7 +32,7 @@ def as_mesh(value: Any) -> Mesh:
     if dtensor_forms.is_device_mesh(value):
         return dtensor_forms.from_device_mesh(value)
     raise InputError(
-        f'{value!r} is not a mesh. Give a dict such as {{"x": 4, "y": 2}}, Shardy\'s text, '
+        f'{shown(value)} is not a mesh. Give a dict such as {{"x": 4, "y": 2}}, Shardy\'s text, '
         "a JAX Mesh or a DeviceMesh."
     )
 
@@ -70,7 +70,7 @@ def _read(value: Any, mesh: Mesh | None, ndim: int | None) -> Sharding:
             return dtensor_forms.from_placements(value, mesh, ndim)
         return tuple_forms.from_entries(value, mesh, ndim, "tuple")
     raise InputError(
-        f"{value!r} is not a sharding. Give text such as '[{{\"x\"}}, {{}}]', a tuple such as "
+        f"{shown(value)} is not a sharding. Give text such as '[{{\"x\"}}, {{}}]', a tuple such as "
         '("x", None), a PartitionSpec, a NamedSharding or a list of DTensor placements.'
     )
 
@@ -113,7 +113,9 @@ def as_rule(value: Any) -> Rule:
         return value
     if isinstance(value, str):
         return parse_rule(value)
-    raise InputError(f"{value!r} is not a rule. Give Shardy's text, or use sv.axes.einsum(...).")
+    raise InputError(
+        f"{shown(value)} is not a rule. Give Shardy's text, or use sv.axes.einsum(...)."
+    )
 
 
 def written_as(sharding: Sharding, notation: str) -> str:

@@ -96,13 +96,16 @@ def _why(problem: Problem, eligible: list[_Key]) -> tuple[str, str]:
             why = f"more data already lies that way ({best[0]:,} elements against {rival[0]:,})"
         case "kind":
             ours, theirs = (_KINDS[key[1]].replace("_", "-") for key in (best, rival))
-            why = f"at equal weight, a {ours} factor goes before a {theirs} factor"
+            why = f"a {ours} factor goes before a {theirs} factor of equal weight"
         case "gain":
-            why = f"at equal weight, it splits the work more ways ({best[2]} against {rival[2]})"
+            why = f"it weighs the same and splits the work more ways ({best[2]} against {rival[2]})"
         case "later factor":
             why = "all else is equal, and the later factor wins"
         case "more pieces":
             why = "all else is equal, and the longer list wins"
         case _:
             why = "all else is equal, and the later axis name wins"
-    return criterion, f"it beats {axes_text(rival[5])} on {problem.rule.names[rival[3]]}, as {why}"
+    return (
+        criterion,
+        f"it beats {axes_text(rival[5])} on {problem.rule.names[rival[3]]}, because {why}",
+    )

@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from shardviz.axes.limits import MAX_MESH_AXES, MAX_RANKS, check_limit
+from shardviz.axes.limits import (
+    MAX_DEVICE_ID,
+    MAX_MESH_AXES,
+    MAX_RANKS,
+    at_most,
+    check_limit,
+    shown,
+)
 from shardviz.axes.pieces import Axes, Axis, merged, quoted
 from shardviz.errors import InputError, unknown
 
@@ -21,7 +28,7 @@ def whole_number(value: Any, what: str, least: int = 0) -> int:
                 return operator.index(value)
         except TypeError:
             pass
-    raise InputError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+    raise InputError(f"{what} must be a whole number of at least {least}, not {shown(value)}.")
 
 
 class Mesh:
@@ -38,7 +45,7 @@ class Mesh:
         self, shape: Mapping[str, int], *, device_ids: Iterable[int] | None = None
     ) -> None:
         if not isinstance(shape, Mapping):
-            raise InputError(f'A mesh maps names to sizes, as in {{"x": 4}}; got {shape!r}.')
+            raise InputError(f'A mesh maps names to sizes, as in {{"x": 4}}; got {shown(shape)}.')
         check_limit("The number of mesh axes", len(shape), MAX_MESH_AXES)
         self._axes = {name: _whole_axis(name, size) for name, size in shape.items()}
         self.size = math.prod(axis.size for axis in self._axes.values())
@@ -93,20 +100,24 @@ def _rebuilt(shape: dict[str, int], device_ids: tuple[int, ...] | None) -> Mesh:
 
 def _whole_axis(name: object, size: object) -> Axis:
     if not isinstance(name, str) or not name:
-        raise InputError(f"A mesh axis is named by a non-empty string, not by {name!r}.")
+        raise InputError(f"A mesh axis is named by a non-empty string, not by {shown(name)}.")
     length = whole_number(size, f"The size of mesh axis {quoted(name)}", least=1)
     return Axis(name, 1, length, length)
 
 
 def _device_order(device_ids: Iterable[int], size: int) -> tuple[int, ...] | None:
-    if not isinstance(device_ids, Iterable):
-        raise InputError(f"device_ids is a list of {size} ids, not {device_ids!r}.")
-    ids = tuple(whole_number(device, "A device id") for device in device_ids)
+    if not np.iterable(device_ids):
+        raise InputError(f"device_ids is a list of {size} ids, not {shown(device_ids)}.")
+    ids = tuple(
+        whole_number(device, "A device id")
+        for device in at_most(device_ids, "The number of device ids", MAX_RANKS)
+    )
     if len(ids) != size or len(set(ids)) != size:
         raise InputError(
             f"The mesh has {size} places, but device_ids lists {len(ids)} ids, "
             f"{len(set(ids))} of them distinct. List each device once."
         )
+    check_limit("The largest device id", max(ids), MAX_DEVICE_ID)
     return None if ids == tuple(range(size)) else ids
 
 
@@ -116,7 +127,9 @@ def all_axes(mesh: Mesh) -> Axes:
 
 def axis_of(mesh: Mesh, name: object, part: tuple[int, int] | None = None) -> Axis:
     """The named axis, or its sub-axis `part` = (pre-size, size)."""
-    if not isinstance(name, str) or name not in mesh._axes:
+    if not isinstance(name, str):
+        raise InputError(f"A mesh axis is given by its name, not by {shown(name)}.")
+    if name not in mesh._axes:
         raise unknown("mesh axis", name, mesh._axes)
     axis = mesh._axes[name]
     if part is None:

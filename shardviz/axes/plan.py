@@ -16,7 +16,7 @@ from shardviz.axes.rule import tensor_names
 from shardviz.axes.sharding import Sharding
 from shardviz.axes.steps import Choice, Step
 from shardviz.axes.strategies import STRATEGIES
-from shardviz.display import byte_size, counted, shorten
+from shardviz.display import byte_size, shorten
 from shardviz.report import Finding, Source
 
 if TYPE_CHECKING:
@@ -135,19 +135,24 @@ class Plan(Moving):
         return cls(facts.problem_from(saved), saved["strategy"], facts.choice_from(saved))
 
     def _headline(self) -> str:
-        op, parts = shorten(self.rule._op), self._problem.work_ways(self._choice.assignment)
+        op, parts = (
+            shorten(self.rule._op).replace("elementwise", "elementwise op"),
+            self._problem.work_ways(self._choice.assignment),
+        )
         runs = f"This {op} runs {f'{parts:,} ways' if parts > 1 else 'unsplit'}"
         moving = {name: move for name, move in self._moves.items() if move.moved_bytes}
         if not moving:
             inside = self._problem.exchanging_factors(self._choice.assignment)
             return f"{runs} and {'needs no reshard' if inside else 'moves nothing'}"
-        name, move = max(moving.items(), key=lambda pair: pair[1].moved_bytes)
-        cause = f"{findings.named_pattern(move.pattern)} of {name}"
-        if len(moving) > 1:
-            rest = counted(len(moving) - 1, "other tensor")
-            cause = f"{byte_size(move.moved_bytes)} in {cause}, the rest for {rest}"
-            return f"{runs} and moves {byte_size(self.moved_bytes)}: {cause}"
-        return f"{runs} and moves {byte_size(self.moved_bytes)}, in {cause}"
+        ranked = sorted(moving, key=lambda name: -moving[name].moved_bytes)
+        causes = [f"in {findings.named_pattern(moving[n].pattern)} of {n}" for n in ranked[:2]]
+        total = f"{runs} and moves {byte_size(self.moved_bytes)}"
+        if len(ranked) == 1:
+            return f"{total}, {causes[0]}"
+        first = moving[ranked[0]].moved_bytes
+        rest = causes[1] if len(ranked) == 2 else f"for {len(ranked) - 1:,} other tensors"
+        sizes = byte_size(first), byte_size(self.moved_bytes - first)
+        return f"{total}: {sizes[0]} {causes[0]}, and {sizes[1]} {rest}"
 
     def _findings(self) -> Iterable[Finding]:
         return findings.of_plan(self._problem, self.strategy, self._choices, self._suggestions)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardviz.axes.builder import Builder, Place, as_widths, one_a_dim
+from shardviz.axes.limits import shown
 from shardviz.axes.mesh import whole_number
 from shardviz.axes.rule import PASS_THROUGH, PERMUTATION, REDUCTION, Rule, Shape
 from shardviz.axes.shapes import as_shape
@@ -52,7 +53,7 @@ def elementwise(*shapes: Any) -> Rule:
     """
     if not shapes:
         raise InputError("An elementwise op needs the shape of at least one operand.")
-    return _product("elementwise op", ",".join(["..."] * len(shapes)) + "->...", shapes)
+    return _product("elementwise", ",".join(["..."] * len(shapes)) + "->...", shapes)
 
 
 def _product(op: str, equation: str, values: Sequence[Any]) -> Rule:
@@ -77,7 +78,7 @@ def _labels(equation: str, shapes: list[Shape]) -> tuple[list[list[_Label]], lis
     """A label for each dim of each operand, and of the result."""
     text = equation.replace(" ", "") if isinstance(equation, str) else "?"
     if not re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", text):
-        raise InputError(f"{equation!r} is not an einsum equation such as 'bsd,df->bsf'.")
+        raise InputError(f"{shown(equation)} is not an einsum equation such as 'bsd,df->bsf'.")
     left, arrow, right = text.partition("->")
     terms = left.split(",")
     if len(terms) != len(shapes):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardviz.axes.builder import Builder, as_dim, as_dims, as_integer, as_widths, one_a_dim
+from shardviz.axes.limits import shown
 from shardviz.axes.rule import NEED_REPLICATION, PASS_THROUGH, PERMUTATION, REDUCTION, Rule, Shape
 from shardviz.axes.shapes import as_shape
 from shardviz.errors import InputError
@@ -19,7 +20,7 @@ def transpose(shape: Any, *, dims: Sequence[int] | None = None) -> Rule:
     shape = as_shape(shape)
     order = as_dims(range(len(shape))[::-1] if dims is None else dims, shape)
     if len(order) != len(shape):
-        raise InputError(f"dims={dims!r} must list each of the {len(shape)} dims of {shape}.")
+        raise InputError(f"dims={shown(dims)} must list each of the {len(shape)} dims of {shape}.")
     builder = Builder("transpose", [shape], [tuple(shape[dim] for dim in order)])
     for position, dim in enumerate(order):
         builder.add(shape[dim], [(0, dim), (1, position)])
@@ -150,7 +151,7 @@ def slice(shape: Any, index: Any) -> Rule:
     except (AttributeError, TypeError, ValueError):
         raise InputError(
             f"The index of a slice has up to {len(shape)} slices with positive steps, such as "
-            f"numpy.s_[:, 2:6], not {index!r}."
+            f"numpy.s_[:, 2:6], not {shown(index)}."
         ) from None
     return _resized("slice", [shape], (*lengths, *shape[len(cuts) :]))
 

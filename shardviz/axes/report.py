@@ -10,6 +10,7 @@ import numpy as np
 
 from shardviz.axes import facts, findings
 from shardviz.axes.boxes import boxes_of, total
+from shardviz.axes.limits import MAX_NDIM, at_most
 from shardviz.axes.mesh import Mesh, devices_by_rank, whole_number
 from shardviz.axes.move import Move, checked
 from shardviz.axes.pieces import ways
@@ -227,7 +228,7 @@ class Tiles(Computed):
 
     def locate(self, index: Sequence[int]) -> list[int]:
         """The ranks that hold the element at this index."""
-        entries = index if isinstance(index, Iterable) else [index]
+        entries = at_most(index, "The index's length", MAX_NDIM) if np.iterable(index) else [index]
         place = [whole_number(entry, "An index") for entry in entries]
         if len(place) != len(self.shape) or any(map(int.__ge__, place, self.shape)):
             raise InputError(f"The index {index} is not in a tensor of the shape {self.shape}.")

@@ -13,6 +13,9 @@ REDUCTION = "reduction"
 PERMUTATION = "permutation"
 NEED_REPLICATION = "need_replication"
 
+# Ops that are an einsum if their rule can be. "op" is that of a rule given as text.
+PLAIN_OPS = ("op", "einsum", "matmul", "elementwise", "transpose", "reduce")
+
 Shape = tuple[int, ...]
 Dims = tuple[tuple[int, ...], ...]  # For each dim of a tensor, its factors, major first.
 

@@ -17,6 +17,7 @@ from shardviz.axes.projection import reached
 from shardviz.axes.rule import (
     NEED_REPLICATION,
     PASS_THROUGH,
+    PLAIN_OPS,
     REDUCTION,
     Rule,
     Shape,
@@ -26,7 +27,6 @@ from shardviz.axes.rule import (
 from shardviz.axes.shapes import ITEM_SIZES
 
 LARGEST_VALUE = 100
-_PRODUCTS = ("op", "einsum", "matmul", "elementwise op", "elementwise", "transpose", "reduce")
 _CARRIERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
@@ -105,7 +105,7 @@ class Op(NamedTuple):
 def op_of(problem: Problem, assignment: Assignment) -> Op | str:
     """The op to run on the tiles, or why there is none."""
     rule = problem.rule
-    name = "einsum" if rule._op in _PRODUCTS else rule._op
+    name = "einsum" if rule._op in PLAIN_OPS else rule._op
     fits = {"einsum": _is_einsum, "reshape": _is_reshape, "sort": _is_sort, "concatenate": _is_join}
     if name not in fits:
         return f"ranks cannot run a {name}"

@@ -2,12 +2,23 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from shardviz.axes.limits import MAX_ELEMENTS, MAX_NDIM, check_limit
+import numpy as np
+
+from shardviz.axes.limits import MAX_ELEMENTS, MAX_NDIM, at_most, check_limit, shown
 from shardviz.axes.mesh import whole_number
-from shardviz.axes.rule import PASS_THROUGH, Rule, Shape, dims_text, product_shapes, tensor_names
+from shardviz.axes.rule import (
+    PASS_THROUGH,
+    PLAIN_OPS,
+    REDUCTION,
+    Rule,
+    Shape,
+    dims_text,
+    product_shapes,
+    tensor_names,
+)
 from shardviz.axes.sharding import Sharding
 from shardviz.errors import InputError, unknown
 
@@ -26,7 +37,8 @@ def as_dtype(value: Any) -> str:
     """The name of a dtype given by name (MLIR's too) or as numpy's, torch's or JAX's."""
     if isinstance(value, str) and value in ITEM_SIZES:
         return value
-    name = getattr(value, "__name__", None) or str(value).removeprefix("torch.")
+    text = shown(value) if isinstance(value, list | tuple | dict) else str(value)
+    name = getattr(value, "__name__", None) or text.removeprefix("torch.")
     name = re.sub(r"^(f|bf|i|ui)(?=\d+$)", lambda short: _SHORT[short[0]], name)
     name = "bool" if name == "int1" else name
     if name not in ITEM_SIZES:
@@ -37,8 +49,9 @@ def as_dtype(value: Any) -> str:
 def as_shape(value: Any) -> Shape:
     """A shape, from a sequence of lengths or from anything that has `.shape`."""
     lengths = getattr(value, "shape", value)
-    if isinstance(lengths, str | bytes) or not isinstance(lengths, Iterable):
-        raise InputError(f"A shape is a sequence of lengths, such as (8, 16), not {value!r}.")
+    if isinstance(lengths, str | bytes) or not np.iterable(lengths):
+        raise InputError(f"A shape is a sequence of lengths, such as (8, 16), not {shown(value)}.")
+    lengths = at_most(lengths, "The number of dims", MAX_NDIM)
     shape = tuple(whole_number(length, "The length of a dim") for length in lengths)
     check_size(shape)
     return shape
@@ -71,10 +84,17 @@ def check_fits_rule(rule: Rule, shapes: Sequence[Shape]) -> None:
                 f"{shape}. Give each dim one length."
             )
         for dim, (factors, product, length) in enumerate(zip(dims, products, shape, strict=True)):
-            plain = all(rule.kinds[factor] == PASS_THROUGH for factor in factors)
-            if plain and len(factors) > 1 and length != product:
+            if length != product and not _may_differ(rule, factors):
                 sizes = " × ".join(str(rule.sizes[factor]) for factor in factors)
                 raise InputError(
-                    f"Dim {dim} of {name} has length {length}, but its factors make {sizes} = "
-                    f"{product}. Change the shape or the factors' sizes."
+                    f"Dim {dim} of {name} has length {length}, but the rule makes it "
+                    f"{sizes}. Change the shape or the factors' sizes."
                 )
+
+
+def _may_differ(rule: Rule, factors: Sequence[int]) -> bool:
+    """Shardy's rules for windows, slices and scatters are loose, so only plain ones are held."""
+    if len(factors) > 1:
+        return any(rule.kinds[factor] != PASS_THROUGH for factor in factors)
+    plain = rule._op in PLAIN_OPS and {*rule.kinds} <= {PASS_THROUGH, REDUCTION}
+    return not plain or bool(rule.blocked) or rule.sizes[factors[0]] == 1

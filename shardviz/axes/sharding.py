@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
-from shardviz.axes.limits import MAX_NDIM, check_limit
+from shardviz.axes.limits import MAX_NDIM, MAX_PIECES, check_limit
 from shardviz.axes.mesh import Mesh
 from shardviz.axes.pieces import Axes, axes_text, coexist, overlap
 from shardviz.errors import InputError
@@ -95,6 +95,7 @@ def checked(sharding: Sharding) -> Sharding:
     places = [(f"dim {dim}", axes) for dim, axes in enumerate(sharding.dims)]
     places += [("replicated", sharding.replicated), ("unreduced", sharding.unreduced)]
     uses = [(place, axis) for place, axes in places for axis in axes]
+    check_limit("The number of axes in a sharding", len(uses), MAX_PIECES)
     for (here, a), (there, b) in combinations(uses, 2):
         if a == b:
             where = f"twice in {here}" if here == there else f"in {here} and again in {there}"

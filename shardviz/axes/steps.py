@@ -46,7 +46,9 @@ class Step(NamedTuple):
         else:
             verb = {"release": "gives up", "hand_on": "is handed"}.get(self.kind, "gets")
             opening = f"{self.factor} {verb} {axes_text(self.axes)}: {self.reason}."
-        return " ".join([opening, *map(_trim_text, self.trims)])
+        # What happens to a factor's shorter candidates follows from its longest.
+        longest = {trim.factor: trim for trim in sorted(self.trims, key=lambda t: ways(t.axes))}
+        return " ".join([opening, *map(_trim_text, longest.values())])
 
     __repr__ = __str__
 

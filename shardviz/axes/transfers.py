@@ -1,11 +1,13 @@
 """Who sends what to whom in a move. The plan's traffic and the ranks' sends both follow this."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from shardviz.axes.limits import MAX_TRAFFIC_RANKS
+from shardviz.axes.limits import CACHED_NUMBERS, MAX_TRAFFIC_RANKS
 from shardviz.axes.mesh import all_axes, index_on
 from shardviz.axes.move import Move
 from shardviz.axes.pieces import ways, without
@@ -45,10 +47,22 @@ def exchange_transfers(move: Move) -> Iterator[Transfers]:
     # Ranks that differ along an axis that stays unreduced hold different values.
     summand = index_on(mesh, move.target.unreduced)
     tile = index_on(mesh, move.target.unreduced + tiling_axes(move.reduced))
+    cut = [dim for dim, axes in enumerate(move.reduced.dims) if axes]
+    uncut = np.delete(move.new.stops - move.new.starts, cut, axis=0).prod(axis=0)
+
+    @lru_cache(CACHED_NUMBERS // mesh.size)
+    def overlap(dim: int, start: int, stop: int) -> np.ndarray:
+        low, high = np.maximum(move.new.starts[dim], start), np.minimum(move.new.stops[dim], stop)
+        return np.maximum(high - low, 0)
+
     for replicas in np.argsort(tile, kind="stable").reshape(tile.max() + 1, -1):
-        needed = move.new.shared_with(move.middle.of(replicas[0])).sizes()
+        needed = np.where(summand == summand[replicas[0]], uncut, 0)
+        for dim in cut:
+            needed *= overlap(
+                dim, move.middle.starts[dim, replicas[0]], move.middle.stops[dim, replicas[0]]
+            )
         needed[replicas] = 0
-        targets = np.flatnonzero(needed * (summand == summand[replicas[0]]))
+        targets = np.flatnonzero(needed)
         yield Transfers(replicas[np.arange(len(targets)) % len(replicas)], targets, needed[targets])
 
 
@@ -63,8 +77,9 @@ def traffic_table(moves: Iterable[Move], ranks: int, run: int = 1) -> np.ndarray
     moves = [move for move in moves if move.moved_bytes]
     fits = sum(move.moved_bytes for move in moves) < 2**63
     table = np.zeros(side * side, np.int64 if fits else np.float64)
-    for move in moves:
+    for move, copies in Counter(moves).items():
+        size = table.dtype.type(move.itemsize * copies)
         for phase in (reduction_transfers, exchange_transfers):
             for sources, targets, elements in phase(move):
-                np.add.at(table, sources // run * side + targets // run, elements * move.itemsize)
+                np.add.at(table, sources // run * side + targets // run, elements * size)
     return table.reshape(side, side)

@@ -31,6 +31,10 @@ def ops_after(text, pipeline):
     return module, list(list(module.body.operations)[-1].regions[0].blocks[0].operations)
 
 
+def printed(attribute):
+    return str(require("jaxlib.mlir.ir").Attribute.parse(attribute, context=_context()))
+
+
 def tensor(shape, element="f32"):
     return f"tensor<{''.join(f'{length}x' for length in shape)}{element}>"
 
@@ -81,13 +85,11 @@ def _dims(attribute):
     return re.findall(r"@mesh, (\[.*?\])", str(attribute))
 
 
-def collectives(text):
-    """The names of the collectives that the module's op needs."""
-    pipeline = (
-        "sdy-insert-explicit-reshards{enable-full-version=true},sdy-reshard-to-collectives,"
-        "canonicalize{enable-patterns={sdy-collective}}"
-    )
-    _module, ops = ops_after(text, pipeline)
+def collectives(mesh, arguments, body, shape):
+    """The names of the collectives that the body's reshard, `%r`, becomes."""
+    used = f"{body}\nstablehlo.custom_call @use(%r) {{has_side_effect = true}} : ({tensor(shape)}) -> ()"
+    pipeline = "sdy-reshard-to-collectives,canonicalize{enable-patterns={sdy-collective}}"
+    _module, ops = ops_after(module_of(mesh, arguments, used), pipeline)
     return [op.operation.name[4:] for op in ops if op.operation.name.startswith("sdy.")]
 
 

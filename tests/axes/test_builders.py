@@ -165,7 +165,10 @@ def test_convolution():
         rule = sv.axes.convolution(
             (batch, inputs * groups, *space),
             (outputs * groups, inputs, *window),
-            **{"stride": stride, "padding": padding, "dilation": dilation, "groups": groups},
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
         )
         dims = ", ".join(map(str, range(len(space))))
         attributes = (

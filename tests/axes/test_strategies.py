@@ -68,7 +68,7 @@ def test_trimming_keeps_what_erasing_loses():
         ("j", '{"x"}', 64 * 64 * 16),
     ]
     assert {axes_text(trim.kept) for trim in first.trims} == {'{"x", "y":(1)4}'}
-    assert """j's {"x", "y"} is trimmed to {"x", "y":(1)4}""" in str(first)
+    assert """j's {"x", "y", "z"} is trimmed to {"x", "y":(1)4}""" in str(first)
 
 
 def test_a_replication_factor_hands_its_axes_on():

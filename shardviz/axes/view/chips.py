@@ -15,7 +15,7 @@ NOTHING = markup.faint("whole")
 
 def label(axis: Axis) -> str:
     part = "" if axis.size == axis.whole else f":({axis.pre_size}){axis.size}"
-    return shorten(axis.name, 20) + part
+    return shorten(axis.name, 16) + part
 
 
 def chips(mesh: Mesh, axes: Iterable[Axis], *, dropped: bool = False) -> Markup:
@@ -58,5 +58,5 @@ def sharding_chips(sharding: Sharding) -> Markup:
 
 def mesh_chips(mesh: Mesh) -> Markup:
     sizes = enumerate(mesh.shape.items())
-    axes = (markup.chip(f"{shorten(name, 20)}={n}", palette.colour(at)) for at, (name, n) in sizes)
+    axes = (markup.chip(f"{shorten(name, 16)}={n}", palette.colour(at)) for at, (name, n) in sizes)
     return markup.join(["mesh", *axes])

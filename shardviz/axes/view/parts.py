@@ -116,9 +116,8 @@ def before_and_after(name: str, move: Move, state: State) -> list[Panel]:
         plane = Plane(move.shape, sharding, boxes, dims, anchor)
         tile, part = (tuple(plane.corners(box)[0].tolist()) for box in (own, kept))
         parts = {"keeps": [part], verb: outside(tile, part)} if _size(kept) else {verb: [tile]}
-        stays, goes = (
-            byte_size(n * move.itemsize) for n in (_size(kept), _size(own) - _size(kept))
-        )
+        counts = _size(kept), _size(own) - _size(kept)
+        stays, goes = (byte_size(n * move.itemsize) if n else "nothing" for n in counts)
         note = f"Rank {rank} keeps {stays} and {verb} {goes}."
         if when == "before" and ways(move.reduced_axes) > 1:
             summed = int(move.received_in_reduction()[rank]) * move.itemsize

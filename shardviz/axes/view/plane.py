@@ -17,11 +17,12 @@ from shardviz.display import Axis, Lines, Mark, Panel, Pick, Points, counted, ma
 from shardviz.display import Boxes as Rectangles
 from shardviz.errors import name_ranks
 
-MOST_DRAWN = 256
+MOST_ACROSS = 32
+MOST_DOWN = 16
 MOST_LINES = 64
 MOST_CELLS = 8
 
-# The last hues of the palette, which few meshes have axes enough to use.
+# Purple is the last of the axes' colours, which few meshes reach.
 LOOKS = {
     "holds": {"colour": palette.PURPLE, "shade": 0.55},
     "keeps": {"colour": palette.PURPLE, "shade": 0.55},
@@ -57,6 +58,11 @@ class Plane:
             found.setdefault(tuple(corners), []).append(rank)
         return found
 
+    @cached_property
+    def _spans(self) -> list[list[tuple[int, ...]]]:
+        """The tiles' ranges across, and down."""
+        return [sorted({tile[at : at + 2] for tile in self.holders}) for at in (0, 2)]
+
     @property
     def _hidden(self) -> list[int]:
         return [dim for dim in range(len(self.shape)) if dim not in self.dims]
@@ -81,11 +87,14 @@ class Plane:
         marks: list[Mark] = [
             _rectangles(found, name=name, **LOOKS[name]) for name, found in parts.items() if found
         ]
-        if len(self.holders) <= MOST_DRAWN:
+        columns, rows = self._spans
+        if len(columns) <= MOST_ACROSS and len(rows) <= MOST_DOWN:
             marks.append(self._labelled_tiles())
         else:
             marks += self._ruled_tiles([one for found in parts.values() for one in found])
-            note += f" Of {len(self.holders):,} tiles only some borders are drawn."
+            note += f" A ring marks it among {len(self.holders):,} tiles"
+            thinned = max(len(columns), len(rows)) > MOST_LINES
+            note += ", not all of whose borders are drawn." if thinned else "."
         y, x = (self._axis(dim, down) for dim, down in zip(self.dims, (True, False), strict=True))
         height = 130 if self.dims[0] is None else 260
         return Panel(title, marks, x=x, y=y, height=height, note=f"{note} {self.note}".strip())
@@ -127,10 +136,10 @@ class Plane:
 
     def table(self) -> tuple[Markup, str]:
         """The plane as a table, which a static card can show, and a note on it."""
-        columns = sorted({tile[:2] for tile in self.holders})
-        rows = sorted({tile[2:] for tile in self.holders})
-        base = "padding:5px 4px;text-align:center;max-width:none;font-size:12px"
-        box = f"{base};border:1px solid {palette.MUTED}"
+        columns, rows = self._spans
+        base = "padding:5px 6px;text-align:center;max-width:none;font-size:12px"
+        width = 99 // max(len(columns[:MOST_CELLS]), 1)
+        box = f"{base};border:1px solid {palette.MUTED};width:{width}%"
 
         def line(head: str, cells: list[str], style: str, fills: Sequence[float] = ()) -> Markup:
             tints = [f";background:{palette.faded(palette.PURPLE, fill)}" for fill in fills]

@@ -9,7 +9,7 @@ from shardviz.axes.projection import project
 from shardviz.axes.rule import PASS_THROUGH, dims_text
 from shardviz.axes.shapes import shape_text
 from shardviz.axes.steps import Candidate, Step
-from shardviz.axes.view.chips import NOTHING, change, chips, cut_back, in_words, mesh_chips
+from shardviz.axes.view.chips import NOTHING, change, chips, cut_back, in_words, label, mesh_chips
 from shardviz.display import Section, byte_size, counted, markup, shorten
 
 MOST_FACTORS = 10
@@ -28,19 +28,17 @@ def grid(plan: Plan) -> Section:
     by_cost = sorted(range(len(moves)), key=lambda tensor: -moves[tensor][1].moved_bytes)
     rows = [_tensor_row(plan, t, *moves[t], factors) for t in sorted(by_cost[:MOST_TENSORS])]
     chosen = [chips(plan.mesh, assignment[factor]) or NOTHING for factor in factors]
-    total = markup.strong(byte_size(plan.moved_bytes)) + " in all"
+    total = _size(plan.moved_bytes) + " in all"
     rows.append([markup.strong("the op runs with"), *chosen, total])
     header = [mesh_chips(plan.mesh), *(_factor_heading(plan, f) for f in factors), "what moves"]
     hidden = {"factor": len(rule.names) - len(factors), "tensor": len(moves) + 1 - len(rows)}
-    left_out = "".join(
-        f" {counted(n, f'more {what}')} not shown." for what, n in hidden.items() if n
-    )
-    return Section(
-        "Axes by factor",
-        markup.table(header, rows, most=len(rows), chosen=len(rows) - 1),
-        wide=True,
-        note=f"A marked cell reads: as given → as chosen. A blank factor is not in that tensor.{left_out}",
-    )
+    notes = [
+        "A marked cell reads: as given → as chosen. A blank one: the tensor lacks that factor."
+    ]
+    notes += [_sub_axis_note(plan)]
+    notes += [f"{counted(n, f'more {what}')} not shown." for what, n in hidden.items() if n]
+    table = markup.table(header, rows, most=len(rows), chosen=len(rows) - 1)
+    return Section("Axes by factor", table, wide=True, note=" ".join(filter(None, notes)))
 
 
 def _factor_heading(plan: Plan, factor: int) -> Markup:
@@ -62,13 +60,27 @@ def _tensor_row(plan: Plan, tensor: int, name: str, move: Move, factors: list[in
         cell = change(plan.mesh, before, now) if factor in rule._factors_in[tensor] else Markup()
         cells.append(cell + markup.faint("overflows") if factor in given.overflow else cell)
     about = f"{shorten(dims_text(rule, dims), 24)} {shorten(shape_text(move.shape), 28)}"
-    return [markup.join([name, markup.faint(markup.code(about))]), *cells, cost(move)]
+    return [markup.join([name, markup.faint(markup.code(about))]), *cells, _cost(move)]
 
 
-def cost(move: Move) -> Markup:
+def _size(count: int) -> Markup:
+    return markup.styled("span", "white-space:nowrap", markup.strong(byte_size(count)))
+
+
+def _sub_axis_note(plan: Plan) -> str:
+    part = next((a for axes in plan._choice.assignment for a in axes if a.size != a.whole), None)
+    if part is None:
+        return ""
+    rest = part.whole // part.end
+    return (
+        f"{label(part)} is the middle of that axis seen as {part.pre_size} × {part.size} × {rest}."
+    )
+
+
+def _cost(move: Move) -> Markup:
     if not move.moved_bytes:
         return markup.faint("nothing" if move.pattern == "none" else f"nothing ({move.pattern})")
-    return markup.join([markup.strong(byte_size(move.moved_bytes)), move.pattern])
+    return markup.join([_size(move.moved_bytes), move.pattern])
 
 
 def sentences(plan: Plan, current: int | None = None) -> Section:
