@@ -24,9 +24,10 @@ class _Template:
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.log = capture.nameless_file()
-        # The user's own folder comes last, so that a stray numpy.py there breaks nothing.
-        path = [entry for entry in import_path() if entry != os.getcwd()]
-        path.append(str(Path(__file__).parents[2]))
+        # A stray numpy.py in the user's folder must break nothing, but this very shardviz be found.
+        home = str(Path(__file__).parents[2])
+        path = [entry for entry in import_path() if entry == home or entry != os.getcwd()]
+        path.append(home)
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _MAIN.format(notebook=self.owner)],
             stdin=subprocess.PIPE,

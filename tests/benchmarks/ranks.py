@@ -12,12 +12,16 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import cloudpickle
 import psutil
 
 import shardviz as sv
 from tests.benchmarks.harness import Figure, best_time, case, copy_time, memory_held, peak_memory
 
 MB = 10**6
+
+# As from a notebook: otherwise every rank would import this file and the harness.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 def ranks_memory():

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import shlex
+import signal
 import socket
 import stat
 import struct
@@ -169,6 +170,18 @@ def test_other_versions_are_refused_by_name(listening, name):
 def test_a_machine_that_cannot_join_says_why(listening, env, message):
     done = join(listening, **env)
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_stop_button_ends_a_wait_and_the_cluster_listens_on(listening):
+    def press_once_waiting():
+        eventually(lambda: signal.getsignal(signal.SIGINT) is not signal.default_int_handler)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=press_once_waiting).start()
+    with pytest.raises(KeyboardInterrupt):
+        listening.wait()
+    with pytest.raises(sv.RankError, match="missing: ranks 0-3"):
+        listening.wait(timeout=0.01)
 
 
 def test_a_machine_without_a_gpu_is_named():

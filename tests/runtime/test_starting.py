@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -92,15 +93,11 @@ print(first, second)
 """
 
 
-@pytest.mark.parametrize(
-    ("start", "words"),
-    [("fork", ["script.py"]), ("fork", ["-c", SCRIPT]), ("spawn", ["script.py"])],
-    ids=["file", "command", "fresh processes"],
-)
-def test_a_script_needs_no_main_guard(start, words, tmp_path):
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_script_needs_no_main_guard(start, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run(
-        [sys.executable, *words],
+        [sys.executable, "script.py"],
         cwd=tmp_path,
         env={**os.environ, "SHARDVIZ_START": start},
         capture_output=True,
@@ -109,3 +106,17 @@ def test_a_script_needs_no_main_guard(start, words, tmp_path):
     *lines, pids = done.stdout.splitlines() or [""]
     assert (lines, done.stderr) == (["the script runs", "[ranks 0-1] said on a rank", "3 []"], "")
     eventually(lambda: not running(map(int, pids.split())))
+
+
+def test_python_c_starts_ranks_from_its_own_shardviz_and_no_stray_module(tmp_path):
+    (tmp_path / "pandas.py").write_text("raise SystemExit('a stray file')")
+    code = "import shardviz as sv; print(sv.Cluster(1).run(lambda: sv.__file__)[0] == sv.__file__)"
+    other = tmp_path / "installed" / "shardviz"
+    other.mkdir(parents=True)
+    (other / "__init__.py").write_text("raise SystemExit('another shardviz')")
+    for folder, path in [(tmp_path, ""), (Path(sv.__file__).parents[1], str(other.parent))]:
+        env = {**os.environ, "PYTHONPATH": path}
+        done = subprocess.run(
+            [sys.executable, "-c", code], cwd=folder, env=env, capture_output=True
+        )
+        assert done.stdout == b"True\n", done.stderr.decode()
