@@ -25,7 +25,7 @@ def chips(axes: Sequence[str], colours: Mapping[str, str]) -> Markup:
 
 
 def alike(collectives: pd.DataFrame, most: int) -> tuple[list[pd.DataFrame], int]:
-    """The costliest sets of collectives that differ only in their layer, and how many sets exist."""
+    """The costliest sets of collectives that differ only by layer, and the number of sets."""
     keys = [collectives[name].map(str) for name in ("file", "where", *_ALIKE)]
     keys.append(collectives["cause"].map(lambda cause: _INDEX.sub("", cause)))
     sets = collectives.groupby(keys, sort=False).ngroup()

@@ -65,11 +65,12 @@ def test_an_error_of_the_users_own_is_raised(cluster):
 
 
 def test_after_a_hang(cluster):
-    def stall(x):
-        time.sleep(60)
+    def step():
+        dist.barrier()
+        time.sleep(60 * dist.get_rank())
+        dist.barrier()
 
-    sv.programs.trace(dist.barrier, ranks=cluster)
-    step = lambda: (dist.barrier(), stall(0) if dist.get_rank() else dist.barrier())  # noqa: E731
+    sv.programs.trace(dist.barrier, ranks=cluster)  # loading torch takes longer than the timeout
     cluster.timeout = 2
     try:
         report = sv.programs.trace(step, ranks=cluster)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import importlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from shardviz.programs.pytorch import journal
@@ -19,9 +22,25 @@ def prepare(*, group: ProcessGroup) -> tuple[int, str]:
     """This rank's number in the whole world, and the path of its journal."""
     import torch.distributed as dist
 
-    import shardviz.programs.pytorch.recorder  # noqa: F401  (so that no rank starts late)
-
+    with _uninterrupted():  # torch cannot be imported again after half an import
+        importlib.import_module("shardviz.programs.pytorch.recorder")
     return dist.get_rank(), journal.create()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold an interrupt back until the end."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            signal.raise_signal(signal.SIGINT)
 
 
 def record(
@@ -69,8 +88,8 @@ def record(
 
 def collect(path: str, *, group: ProcessGroup) -> list[Any]:
     """This rank's entries. Nothing of the trace is left behind."""
-    from shardviz.programs.pytorch import internals
+    while _posted:  # none on a rank that was just replaced, which so loads nothing
+        from shardviz.programs.pytorch import internals
 
-    while _posted:
         internals.store().delete_key(_posted.pop())
     return journal.take(path)
