@@ -58,7 +58,7 @@ def _findings(table: pd.DataFrame, unmatched: list[str]) -> Iterator[Finding]:
     if len(moving):
         shares = listed(f"{row.share_moved:.0%} of {row.table}" for row in moving.itertuples())
         message = f"Rows change owner: {shares}. Reshard a checkpoint as .moves lists."
-        yield Finding("rows_move", "info", message)
+        yield Finding("rows-move", "info", message)
     if unmatched:
         message = f"Only one report has {listed(unmatched)}; nothing of that is compared."
-        yield Finding("unmatched_tables", "info", message)
+        yield Finding("unmatched-tables", "info", message)

@@ -96,20 +96,20 @@ def _crowding(case: _Case) -> Iterator[Finding]:
     elif largest * 2 < rows and not case.outside.any():
         cause = f"the largest id is {largest:,}, in a table of {rows:,} rows"
         cure = "Hash or interleave the ids, or use a smaller id space; see suggest()."
-        yield Finding("crowded_ids", "warning", f"{got}: {cause}. {cure}")
+        yield Finding("crowded-ids", "warning", f"{got}: {cause}. {cure}")
     elif case.hot and case.is_luck(load, expected):
         own = [(id_, count) for id_, owner, count in case.hot if owner == rank][:3]
         named = f", such as {listed(f'{id_} ({count:,} times)' for id_, count in own)}" * bool(own)
         cure = "A fitted remapping sets them apart; see suggest()."
         if not _is_too_hot(case):
-            yield Finding("popular_ids", "warning", f"{got}: it has popular ids{named}. {cure}")
+            yield Finding("popular-ids", "warning", f"{got}: it has popular ids{named}. {cure}")
     else:
         first, end = route.edges[rank : rank + 2].tolist()
         cause = (
             f"they crowd its rows {first:,} to {end - 1:,}, {percent((end - first) / rows)} of all"
         )
         cure = "Remap, interleave or hash the ids; see suggest()."
-        yield Finding("crowded_ids", "warning", f"{got}: {cause}. {cure}")
+        yield Finding("crowded-ids", "warning", f"{got}: {cause}. {cure}")
 
 
 def _is_too_hot(case: _Case) -> bool:
@@ -120,7 +120,7 @@ def _hot_id(case: _Case) -> Iterator[Finding]:
     if _is_too_hot(case):
         (id_, rank, count), fair = case.hot[0], case.total / case.route.world_size
         yield Finding(
-            "hot_id",
+            "hot-id",
             "warning",
             f"Id {id_} of {case.name} is looked up {count:,} times on rank {rank}, and a rank's "
             f"fair share is {amount(fair)}, so no routing gets under {times(count / fair)}. "
@@ -139,7 +139,7 @@ def _fallback(case: _Case) -> Iterator[Finding]:
         if route.limit > route.table.rows:
             fate += f" (or, below {route.limit:,}, past the end of a shard)"
     yield Finding(
-        "out_of_range",
+        "out-of-range",
         "warning",
         f"{counted(count, 'id')} of {case.name} ({percent(count / case.total)}"
         f"{f', {negative:,} negative' * bool(negative)}) {'is' if count == 1 else 'are'} outside "
@@ -163,7 +163,7 @@ def _shards(case: _Case) -> Iterator[Finding]:
     if extra:
         ratio = (each + 1) * world / route.buckets
         yield Finding(
-            "uneven_buckets",
+            "uneven-buckets",
             "warning" if ratio > SKEWED else "info",
             f"{case.name} has {route.buckets:,} buckets, and {route.buckets:,} % {world:,} ranks "
             f"= {extra:,}: {name_ranks(range(extra))} own{'s' * (extra == 1)} {each + 1:,} and the "
@@ -173,7 +173,7 @@ def _shards(case: _Case) -> Iterator[Finding]:
     empty = np.flatnonzero(np.diff(route.edges) == 0)
     if rows and len(empty) and not route.table.boundaries:
         yield Finding(
-            "empty_shards",
+            "empty-shards",
             "warning" if rows < world else "info",
             f"{case.name} has {counted(rows, 'row')} in blocks of {route.bucket_rows:,}, which "
             f"leaves {name_ranks(empty.tolist())} with none. Shard it table-wise, or replicate it.",
@@ -184,7 +184,7 @@ def _counts(case: _Case) -> Iterator[Finding]:
     missing, sampling = case.note["missing"], case.note.get("sampling", 1)
     if missing:
         yield Finding(
-            "missing_ids",
+            "missing-ids",
             "warning",
             f"{case.name} has {counted(missing, 'missing id')} (empty cells), which no rank "
             "receives. If your pipeline fills them with one id, fill them here too: it may be hot.",
@@ -192,17 +192,17 @@ def _counts(case: _Case) -> Iterator[Finding]:
     mean, most = case.total / case.route.world_size, int(case.ids.max())
     if most > SKEWED * mean and not case.is_skewed(most, mean):
         yield Finding(
-            "small_sample",
+            "small-sample",
             "info",
             f"The mean load of {case.name} is only {amount(mean)}, so chance alone could give its "
             f"{times(most / mean)}. Analyze more rows.",
         )
     if not case.total:
         message = f"The data holds no id of {case.name}. Check the table's features."
-        yield Finding("no_ids", "info", message)
+        yield Finding("no-ids", "info", message)
     if sampling > 1:
         yield Finding(
-            "approximate_counts",
+            "approximate-counts",
             "info",
             f"To bound memory, {case.name}'s unique ids and suggestions are estimated from one id "
             f"in {sampling:,}, and a hot id's count may be short by up to "
@@ -216,7 +216,7 @@ def _steps(report: "BucketReport") -> Iterator[Finding]:
     waited = batches["slowest_ids"].sum() / mean if mean else 1.0
     if waited > SKEWED**2 * report.total_imbalance:
         yield Finding(
-            "uneven_steps",
+            "uneven-steps",
             "warning",
             f"A step's slowest rank receives {times(waited)} the mean, though over all steps the "
             f"busiest receives {times(report.total_imbalance)}. "
@@ -230,7 +230,7 @@ def _assumptions(report: "BucketReport") -> Iterator[Finding]:
     if any(route.by_boundaries and route.table.kind == "ordinary" for route in shared):
         counts = listed((route.buckets for route in shared for _ in route.table.features), 8)
         yield Finding(
-            "mixed_tables",
+            "mixed-tables",
             "info",
             "Ordinary tables share an input distribution with uneven virtual ones, so its bucket "
             f"list needs an entry for every feature: {counts}. "
@@ -239,14 +239,14 @@ def _assumptions(report: "BucketReport") -> Iterator[Finding]:
     if facts["inferred"]:
         sizes = listed(f"{shorten(table.name)} ({table.rows:,} rows)" for table in layout.tables)
         yield Finding(
-            "inferred_tables",
+            "inferred-tables",
             "info",
             f"No tables were given, so each id column is taken as an ordinary table that ends at "
             f"its largest id: {sizes}. Loads depend on the sizes, so pass your own tables.",
         )
     if facts["unused"]:
         yield Finding(
-            "unused_columns",
+            "unused-columns",
             "info",
             f"No table reads {listed(map(shorten, facts['unused']))}, whose ids are not counted. "
             "If the model looks them up, add a table, or name them in one's features=.",

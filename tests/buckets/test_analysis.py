@@ -110,7 +110,7 @@ def test_tables_are_inferred_from_id_columns():
     report = analyze(log)
     assert report.layout.tables == (Table("item_id", 80),)
     said = {finding.code: finding.message for finding in report.findings}
-    assert "item_id (80 rows)" in said["inferred_tables"] and "user_id" in said["unused_columns"]
+    assert "item_id (80 rows)" in said["inferred-tables"] and "user_id" in said["unused-columns"]
 
 
 def test_bytes_follow_dim_dtype_and_kind():
@@ -140,10 +140,10 @@ def test_several_rounds_of_counting_are_exact_and_a_bound_makes_them_approximate
     assert exact.loads["unique_ids"].tolist() == unique.tolist()
     assert exact.hot_ids["count"].tolist() == np.sort(truth)[::-1][:20].tolist()
     assert exact.batches["step"][:3].tolist() == [0, 2, 4]  # 19,532 steps are too many to keep
-    assert "approximate_counts" not in {finding.code for finding in exact.findings}
+    assert "approximate-counts" not in {finding.code for finding in exact.findings}
 
     rough = exact.rerun(max_unique=60_000)
-    assert "approximate_counts" in {finding.code for finding in rough.findings}
+    assert "approximate-counts" in {finding.code for finding in rough.findings}
     assert rough.loads["ids"].tolist() == truth.reshape(4, -1).sum(1).tolist()
     assert rough.loads["unique_ids"].to_numpy() == pytest.approx(unique, rel=0.06)
     short = truth[rough.hot_ids["id"]] - rough.hot_ids["count"]

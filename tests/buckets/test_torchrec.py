@@ -35,9 +35,10 @@ def compare_on_rank(seeds):
         managed, weighted, by_feature, narrow, positions = shared.random(5) < 0.35
         layout = random_layout(shared, world, managed=managed, narrow=narrow)
         features = len(layout.features)
-        positions &= not by_feature  # TorchRec cannot reorder positions of such batches
         sizes = [int(own.integers(0, 6))] * features  # now and then, an empty rank
-        if by_feature:
+        if positions:  # on CPUs, TorchRec moves these only between equal batches
+            sizes = [4] * features
+        elif by_feature:
             sizes = (np.arange(features) % 2 + own.integers(1, 4)).tolist()
         lengths, ids = random_batch(own, layout, sizes, np.int32 if narrow else np.int64)
         weights = torch.rand(len(ids)) if weighted else None
