@@ -89,6 +89,10 @@ class Board(widgets.VBox):
             close_all(self._selector)
             close_all(self)
 
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        # ipywidgets cuts the text short, and it is all that a saved notebook keeps.
+        return {**super()._repr_mimebundle_(**options), "text/plain": repr(self)}
+
     def __repr__(self) -> str:
         headlines = "\n".join(report.headline for report in self.reports)
         return f"{headlines}\n(Run this cell in JupyterLab for the live view.)"

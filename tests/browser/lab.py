@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -131,6 +132,16 @@ class Notebook:
     def run_all(self):
         self.command("notebook:run-all-cells")
         self._wait_until_idle()
+        self._assert_no_traceback()
+
+    def assert_no_errors(self):
+        """In the browser's console, or from a callback, whose output JupyterLab only logs."""
+        assert self.errors == []
+        self._assert_no_traceback()
+        messages = self.page.locator(".sv-message").all_inner_texts()
+        assert not [one for one in messages if re.match(r"\w+(Error|Exception): ", one)]
+
+    def _assert_no_traceback(self):
         failures = self.page.locator('[data-mime-type="application/vnd.jupyter.stderr"]')
         text = "\n".join(failures.all_inner_texts())
         assert "Traceback" not in text and "Error" not in text, text

@@ -38,7 +38,7 @@ def notebook(browser, server):
 @pytest.fixture
 def page(notebook):
     yield notebook.page
-    assert notebook.errors == []
+    notebook.assert_no_errors()
 
 
 @pytest.fixture

@@ -1,0 +1,106 @@
+"""Every subject's view in real JupyterLab, with hostile names, many dims and a large world."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.browser.actions import block, choose, clipped_text, enter, field, open_tab
+from tests.browser.lab import Notebook
+from tests.display.sample import HOSTILE
+from tests.references import require
+
+expect = require("playwright.sync_api").expect
+
+CELLS = f"""
+import sys
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+import shardviz as sv
+from tests.browser.extremes import reports
+sv.dashboard(*reports())
+"""
+
+
+@pytest.fixture(scope="module")
+def notebook(browser, server):
+    require("jax")
+    server.write("extremes.ipynb", CELLS)
+    notebook = Notebook(browser, server, "extremes.ipynb", width=900)
+    notebook.run_all()
+    yield notebook
+    notebook.close()
+
+
+@pytest.fixture
+def board(notebook):
+    board = notebook.page.locator(".sv-board")
+    yield board
+    notebook.wait_for_charts()
+    assert clipped_text(board) == []
+    assert board.locator('img[src="x"], mjx-container').count() == 0
+    assert notebook.page.evaluate("window.broken") is None
+    notebook.assert_no_errors()
+
+
+def test_axes_draws_any_two_of_five_dims(board):
+    open_tab(board, "Axes")
+    for name in HOSTILE[:3]:
+        expect(block(board, "Axes by factor")).to_contain_text(name[:12])
+    choose(board, "tensor", "operand 1")
+    choose(board, "down", "dim 4")
+    choose(board, "across", "dim 3")
+    before = block(board, "Operand 1 before")
+    expect(before.locator(".ytitle")).to_contain_text("dim 4")
+    expect(before.locator(".xtitle")).to_contain_text("dim 3")
+    enter(board, "rank", 4095)
+    expect(before).to_contain_text("Rank 4095")
+
+
+def test_buckets_says_what_it_leaves_out(board):
+    open_tab(board, "Buckets")
+    expect(block(board, "Ids per rank")).to_contain_text("the busiest of 32 neighbouring ranks")
+    expect(block(board, "Ids per rank")).to_contain_text("other tables")
+    for name in HOSTILE[1:3]:
+        choose(board, "table", name)
+        expect(block(board, f"Hottest ids of {name}")).to_be_visible()
+
+
+def test_splits_shows_each_node_type(board):
+    open_tab(board, "Splits")
+    choose(board, "type", HOSTILE[1])
+    enter(board, "node", HOSTILE[0])
+    expect(board.locator(".sv-block:visible").first).to_contain_text(HOSTILE[0][:12])
+    choose(board, "type", HOSTILE[2])
+    enter(board, "node", 2**62 + 1)
+    expect(board.locator(".sv-block:visible").first).to_contain_text(str(2**62 + 1))
+
+
+def test_an_audit_names_its_splits(board):
+    open_tab(board, "Audit")
+    for name in HOSTILE[1:3]:
+        expect(board.locator(".sv-canvas:visible")).to_contain_text(name)
+
+
+def test_choosing_a_programs_line_opens_its_op(board):
+    open_tab(board, "Program")
+    expect(block(board, "Axes by factor")).to_be_visible()
+    lines = field(board, "line").locator("option").all_text_contents()
+    tables = set()
+    for line in lines:
+        choose(board, "line", line)
+        where = line.split()[1]
+        expect(board.locator(".sv-block:visible", has_text="dot_general").first).to_contain_text(
+            where
+        )
+        tables.add(block(board, "Axes by factor").inner_text())
+    assert len(tables) == len(lines) == 2
+
+
+def test_the_cluster_lists_its_ranks(board):
+    open_tab(board, "Cluster")
+    expect(board.locator(".sv-canvas:visible").get_by_text("idle", exact=True)).to_have_count(2)
+
+
+def test_the_rank_page_joins_them(board):
+    enter(board, "rank", 1)
+    open_tab(board, "This rank")
+    expect(block(board, "On rank 1")).to_be_visible()
