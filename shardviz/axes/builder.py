@@ -1,6 +1,8 @@
 """What the functions that make rules share."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from shardviz.axes.limits import MAX_NDIM, at_most, shown
@@ -42,16 +44,15 @@ class Builder:
             for dim in [dim for dim, factors in enumerate(dims) if not factors]:
                 self.add(1, [(tensor, dim)])
         tensors = tuple(tuple(map(tuple, dims)) for dims in self._dims)
-        sides = tensors[: self._operands], tensors[self._operands :]
+        operands, results = tensors[: self._operands], tensors[self._operands :]
         names = tuple(map(factor_name, range(len(self._sizes))))
-        factors = names, tuple(self._sizes), tuple(self._kinds)
-        return checked(
-            Rule(*sides, *factors, frozenset(blocked), _shapes=self._shapes, _op=self._op)
-        )
+        sizes, kinds = tuple(self._sizes), tuple(self._kinds)
+        rule = Rule(operands, results, names, sizes, kinds, frozenset(blocked))
+        return checked(replace(rule, _shapes=self._shapes, _op=self._op))
 
 
 def as_integer(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputError(f"{what} must be a whole number, not {shown(value)}.")
     return int(value)
 

@@ -1,5 +1,7 @@
 """The general case: factors take axes one candidate at a time, the strongest first."""
 
+import operator
+
 from shardviz.axes.pieces import Axes, axes_text, is_prefix, trimmed, ways
 from shardviz.axes.problem import Problem
 from shardviz.axes.rule import NEED_REPLICATION, PASS_THROUGH, PERMUTATION, REDUCTION
@@ -31,9 +33,10 @@ def assign_greedily(
         assignment[factor] = axes
         if ways(axes) == rule.sizes[factor]:
             full.add(factor)
+        ranked = eligible + [key for key in keys if key[3] in waiting] if waiting else keys
         field = tuple(
             Candidate(rule.names[f], pieces, weight, gain, f not in waiting)
-            for weight, _, gain, f, _, pieces in eligible + [k for k in keys if k[3] in waiting]
+            for weight, _, gain, f, _, pieces in ranked
         )
         keys, cuts = _remaining(keys, factor, assignment, trim)
         trims = tuple(Trim(rule.names[f], before, kept) for f, before, kept in cuts)
@@ -90,7 +93,7 @@ def _why(problem: Problem, eligible: list[_Key]) -> tuple[str, str]:
     rival = next((key for key in eligible if (key[3], key[5]) != (best[3], best[5])), None)
     if rival is None:
         return "unopposed", "no other candidate is eligible"
-    criterion = next(name for name, a, b in zip(_CRITERIA, best, rival, strict=True) if a != b)
+    criterion = _CRITERIA[list(map(operator.eq, best, rival)).index(False)]
     match criterion:
         case "weight":
             why = f"more data already lies that way ({best[0]:,} elements against {rival[0]:,})"

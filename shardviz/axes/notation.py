@@ -84,9 +84,9 @@ def parse_rule(text: str) -> Rule:
                 )
             else:
                 kinds[number(name)] = str(kind)
-    sides = tuple(map(dims, operands.children)), tuple(map(dims, results.children))
+    inputs, outputs = (tuple(map(dims, side.children)) for side in (operands, results))
     factors = tuple(sizes), tuple(sizes.values()), tuple(kinds)
-    return rules.checked(Rule(*sides, *factors, frozenset(blocked), custom is not None))
+    return rules.checked(Rule(inputs, outputs, *factors, frozenset(blocked), custom is not None))
 
 
 def _mesh(body: Any) -> Mesh:
@@ -119,7 +119,7 @@ def _sharding(mesh: Mesh, dims: list[list[Any]], sets: list[Any]) -> Sharding:
     return shardings.checked(sharding)
 
 
-def _axis(mesh: Mesh, name: Token, *part: Token) -> Axis:
+def _axis(mesh: Mesh, name: Any, *part: Any) -> Axis:
     return axis_of(mesh, _name(name), (int(part[0]), int(part[1])) if part else None)
 
 

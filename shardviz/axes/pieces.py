@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -26,11 +27,9 @@ class Axis(NamedTuple):
         """The piece of the same axis that covers [start, end)."""
         return Axis(self.name, start, end // start, self.whole)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         part = "" if self.size == self.whole else f":({self.pre_size}){self.size}"
         return quoted(self.name) + part
-
-    __repr__ = __str__
 
 
 Axes = tuple[Axis, ...]
@@ -40,7 +39,8 @@ def quoted(name: str) -> str:
     return json.dumps(name, ensure_ascii=False)
 
 
-def axes_text(axes: Iterable[Axis]) -> str:
+@lru_cache(maxsize=4096)
+def axes_text(axes: Axes) -> str:
     return "{" + ", ".join(map(str, axes)) + "}"
 
 

@@ -19,11 +19,11 @@ from shardviz.axes.sample import Op, op_of, values
 from shardviz.display import byte_size
 from shardviz.errors import InputError
 from shardviz.report import Comparison, Finding, Report, Source
+from shardviz.runtime import Ranks, team_for
+from shardviz.runtime.capacity import free_memory
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from shardviz.runtime import Ranks
 
 WORKING_BYTES = 8  # Values are made and checked as 64-bit numbers, whatever their dtype.
 
@@ -86,8 +86,6 @@ def run_moves(
     moves: Mapping[str, move.Move], op: Op | str | None, assignment: Assignment, *, ranks: Ranks
 ) -> Run:
     """`op` is the op between the moves, or why it is left out."""
-    from shardviz.runtime import team_for
-
     listed = list(moves.values())
     size = listed[0].source.mesh.size
     runs = op if isinstance(op, Op) else None
@@ -133,16 +131,19 @@ def _check_can_run(moves: Sequence[move.Move], op: Op | None, repeats: int) -> N
         total(one.old.sizes() + one.new.sizes()) * max(one.itemsize, WORKING_BYTES) for one in moves
     )
     smaller = "Its costs need no run; to check the plan, run the same shardings on smaller shapes."
-    if needed > MAX_RUN_BYTES:
+    limit = min(MAX_RUN_BYTES, free_memory() // 4)  # Copies are made along the way.
+    if needed > limit:
         raise InputError(
             f"This plan is too large to run: its tiles would take {byte_size(needed)} on all "
-            f"ranks together, and the limit is {byte_size(MAX_RUN_BYTES)}. {smaller}"
+            f"ranks together, and the limit is {byte_size(limit)}. {smaller}"
         )
     products = math.prod(op.rule.sizes) * repeats if op and op.name == "einsum" else 0
-    if products > MAX_RUN_PRODUCTS:
+    # Between three operands or more, all products may be in memory at once.
+    most = limit // WORKING_BYTES if op and len(op.rule.operands) > 2 else MAX_RUN_PRODUCTS
+    if products > most:
         raise InputError(
             f"This plan is too large to run: it takes {products:,} multiplications, and the limit "
-            f"is {MAX_RUN_PRODUCTS:,}. {smaller}"
+            f"is {most:,}. {smaller}"
         )
 
 

@@ -105,7 +105,7 @@ class _Search:
         factor = max(unfilled, key=lambda factor: self._urgency(factor, begun[factor]))
         room = cuts[factor] // ways(begun[factor])
         fixed = self._problem.rule.kinds[factor] == PERMUTATION
-        branches = []
+        branches: list[tuple[int, int, Assignment, list[int], Axis]] = []
         for piece in free:
             if room % piece.size == 0 and (not fixed or lies_in(piece, self._shardy[factor])):
                 longer = (*begun[:factor], (*begun[factor], piece), *begun[factor + 1 :])

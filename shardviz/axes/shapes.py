@@ -97,4 +97,4 @@ def _may_differ(rule: Rule, factors: Sequence[int]) -> bool:
     if len(factors) > 1:
         return any(rule.kinds[factor] != PASS_THROUGH for factor in factors)
     plain = rule._op in PLAIN_OPS and {*rule.kinds} <= {PASS_THROUGH, REDUCTION}
-    return not plain or bool(rule.blocked) or rule.sizes[factors[0]] == 1
+    return not plain or bool(rule.blocked) or 1 in rule.sizes

@@ -64,19 +64,18 @@ class Sharding:
         return to_placements(self, shape)
 
     def __str__(self) -> str:
-        text = "[" + ", ".join(_dim_text(self, dim) for dim in range(self.ndim)) + "]"
+        dims = list(map(axes_text, self.dims))
+        for dim in self.open_dims:
+            dims[dim] = dims[dim][:-1] + (", ?}" if self.dims[dim] else "?}")
+        for dim, priority in self.priorities:
+            dims[dim] += f"p{priority}"
+        text = f"[{', '.join(dims)}]"
         for word, axes in (("replicated", self.replicated), ("unreduced", self.unreduced)):
             if axes:
                 text += f", {word}={axes_text(axes)}"
         return text
 
     __repr__ = __str__
-
-
-def _dim_text(sharding: Sharding, dim: int) -> str:
-    parts = [*map(str, sharding.dims[dim]), *(["?"] if dim in sharding.open_dims else [])]
-    priority = dict(sharding.priorities).get(dim)
-    return "{" + ", ".join(parts) + "}" + ("" if priority is None else f"p{priority}")
 
 
 def tiling_axes(sharding: Sharding) -> Axes:

@@ -40,7 +40,7 @@ class Step(NamedTuple):
     candidates: tuple[Candidate, ...] = ()
     trims: tuple[Trim, ...] = ()
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         if self.factor is None:
             opening = f"{self.reason[0].upper()}{self.reason[1:]}."
         else:
@@ -49,8 +49,6 @@ class Step(NamedTuple):
         # What happens to a factor's shorter candidates follows from its longest.
         longest = {trim.factor: trim for trim in sorted(self.trims, key=lambda t: ways(t.axes))}
         return " ".join([opening, *map(_trim_text, longest.values())])
-
-    __repr__ = __str__
 
 
 class Choice(NamedTuple):

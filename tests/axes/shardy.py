@@ -87,9 +87,9 @@ def _dims(attribute):
 
 def collectives(mesh, arguments, body, shape):
     """The names of the collectives that the body's reshard, `%r`, becomes."""
-    used = f"{body}\nstablehlo.custom_call @use(%r) {{has_side_effect = true}} : ({tensor(shape)}) -> ()"
+    use = f"stablehlo.custom_call @use(%r) {{has_side_effect = true}} : ({tensor(shape)}) -> ()"
     pipeline = "sdy-reshard-to-collectives,canonicalize{enable-patterns={sdy-collective}}"
-    _module, ops = ops_after(module_of(mesh, arguments, used), pipeline)
+    _module, ops = ops_after(module_of(mesh, arguments, f"{body}\n{use}"), pipeline)
     return [op.operation.name[4:] for op in ops if op.operation.name.startswith("sdy.")]
 
 

@@ -85,10 +85,11 @@ def test_reductions_fuse_where_shardy_fuses_them():
             ["[{}, {}]", "[{}, {}]", '[{"x":(2)2}, {}]' if pending != '"x"' else '[{}, {"z"}]']
         )
         target = random_sharding(rng, mesh, 2)
+        kind = shardy.tensor(shape)
         partial = f"{source}, unreduced={{{pending}}}"
         body = (
             f"%s = sdy.all_reduce {{{pending}}} %a0 out_sharding=<@mesh, {source}> : "
-            f"{shardy.tensor(shape)}\n%r = sdy.reshard %s <@mesh, {target}> : {shardy.tensor(shape)}"
+            f"{kind}\n%r = sdy.reshard %s <@mesh, {target}> : {kind}"
         )
         theirs = shardy.collectives(mesh, [shardy.annotated(shape, partial)], body, shape)
         ours = sv.axes.reshard_plan(shape, partial, target, mesh=mesh).pattern

@@ -12,6 +12,7 @@ from shardviz.axes.pieces import axes_text
 from shardviz.axes.sample import values
 from tests.axes.cases import (
     MATMUL,
+    TRIMMING,
     random_conflict,
     random_pieces,
     random_reshape,
@@ -116,6 +117,11 @@ def test_a_mesh_that_is_no_power_of_two():
         for rng in seeds(20):
             assert_as_planned(random_reshard(rng, meshes), cluster)
         assert assert_as_planned(sv.axes.resolve(**{**MATMUL, "mesh": meshes[0]}), cluster).op
+
+
+def test_the_trimming_example_runs_on_32_ranks():
+    with sv.Cluster(32) as cluster:
+        assert assert_as_planned(sv.axes.resolve(**TRIMMING), cluster).op == "einsum"
 
 
 def test_inside_a_job_every_rank_gets_the_run():

@@ -30,7 +30,7 @@ LOOKS = {
     "drops": {"colour": palette.MUTED, "shade": 0.6, "pattern": "x"},
 }
 
-Rectangle = tuple[int, int, int, int]  # left, right, top, bottom
+Rectangle = tuple[int, ...]  # left, right, top, bottom
 
 
 @dataclass(frozen=True)

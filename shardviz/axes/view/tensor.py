@@ -138,8 +138,8 @@ class RunView(View[Run]):
 
 
 def _bars(title: str, name: str, sizes: Any, rank: int) -> Panel:
-    options = {"colours": {name: palette.PURPLE}, "y": Axis(unit="bytes")}
-    return rank_bars(title, {name: sizes}, rank=rank, mean=False, wide=False, **options)
+    colours, y = {name: palette.PURPLE}, Axis(unit="bytes")
+    return rank_bars(title, {name: sizes}, rank=rank, colours=colours, y=y, mean=False, wide=False)
 
 
 def _about(sharding: Sharding) -> markup.Markup:
