@@ -83,6 +83,26 @@ def test_after_a_hang(cluster):
     assert "timeout=2" in report.findings[0].message
 
 
+def test_after_gloo_aborts_on_an_all_to_all_whose_sizes_do_not_meet(cluster):
+    deeds, _ = parted(
+        cluster,
+        lambda x: dist.all_to_all_single(torch.empty(4), x, [2, 2], [2, 2]),
+        lambda x: dist.all_to_all_single(torch.empty(3), x, [2, 1], [3, 1]),
+    )
+    assert deeds == {
+        "rank 0": "issued all_to_all expecting 8 bytes from rank 1 on world",
+        "rank 1": "issued all_to_all with 12 bytes for rank 0 on world",
+    }
+
+
+def test_after_gloo_aborts_on_a_message_that_does_not_fit(cluster):
+    deeds, _ = parted(cluster, lambda x: dist.send(x, 1), lambda x: dist.recv(x[:3], 0))
+    assert list(deeds.values()) == [
+        "issued send of 16 bytes to 1",
+        "issued recv of 12 bytes from 0",
+    ]
+
+
 def test_after_an_abort(cluster, tmp_path):
     def die(x):
         time.sleep(0.5)

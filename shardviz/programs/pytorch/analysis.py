@@ -104,7 +104,8 @@ def _check_world_size(size: Any) -> None:
 def _traced(
     team: Team, fn: Any, args: tuple[Any, ...], fake_size: int | None = None, allocate: bool = True
 ) -> Program:
-    ranks, paths = zip(*team.run(on_rank.prepare, None, label="Loading DTensor"), strict=True)
+    prepared = team.run(on_rank.prepare, None, team.in_job, label="Loading DTensor")
+    ranks, paths = zip(*prepared, strict=True)
 
     def collect() -> Journals:
         return dict(zip(ranks, team.run(on_rank.collect, paths, label="Collecting"), strict=True))

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shardviz.programs.pytorch import internals
-from shardviz.programs.pytorch.entries import Channel
+from shardviz.programs.pytorch.entries import Channel, Pieces
 from shardviz.programs.pytorch.tensors import dtype_name, size_of, tensors_in
 
 NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
@@ -34,7 +34,7 @@ _KINDS = {
 _INPUTS = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensors", "tensor")
 _OUTPUTS = ("output", "outputs", "output_tensor", "output_tensors", "output_lists")
 _REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-PAIRED = "send or recv"
+_PAIRED = ""  # a send and its receive need only agree on their turn
 
 
 class Call(NamedTuple):
@@ -44,6 +44,7 @@ class Call(NamedTuple):
     signature: str
     group_bytes: int
     tensor: torch.Tensor | None
+    pieces: Pieces | None = None
 
 
 def kind_of(op: Any) -> str | None:
@@ -79,8 +80,13 @@ def calls_of(kind: str, arguments: dict[str, Any]) -> Iterator[Call]:
         given = outputs if kind == "scatter" else inputs
         channel = channel_of(group)
         signature = _signature(kind, arguments, given, outputs, channel)
-        moved = _group_bytes(kind, arguments, given, outputs, group)
-        yield Call(kind, group, channel, signature, moved, next(iter(given), None))
+        pieces = _pieces(arguments, given, outputs, group.size()) if kind == "all_to_all" else None
+        if pieces:
+            me = group.rank()  # too few sizes are torch's to refuse
+            moved = group.size() * (sum(pieces.expected) - sum(pieces.expected[me : me + 1]))
+        else:
+            moved = _group_bytes(kind, given, outputs, group.size())
+        yield Call(kind, group, channel, signature, moved, next(iter(given), None), pieces)
 
 
 def _paired(
@@ -88,11 +94,11 @@ def _paired(
 ) -> Call:
     """The bytes go with the send, since a receiver's buffer may be larger than the message."""
     if peer is None:
-        return Call(kind, group, None, PAIRED, 0, tensors[0])
+        return Call(kind, group, None, _PAIRED, 0, tensors[0])
     me, other = dist.get_rank(), dist.get_global_rank(group, peer)
     if kind == "send":
-        return Call(kind, group, between(me, other), PAIRED, size_of(tensors), tensors[0])
-    return Call(kind, group, between(other, me), PAIRED, 0, tensors[0])
+        return Call(kind, group, between(me, other), _PAIRED, size_of(tensors), tensors[0])
+    return Call(kind, group, between(other, me), _PAIRED, 0, tensors[0])
 
 
 def _signature(
@@ -120,24 +126,28 @@ def _signature(
 
 
 def _group_bytes(
-    kind: str,
-    arguments: dict[str, Any],
-    given: list[torch.Tensor],
-    outputs: list[torch.Tensor],
-    group: dist.ProcessGroup,
+    kind: str, given: list[torch.Tensor], outputs: list[torch.Tensor], ranks: int
 ) -> int:
-    ranks, size = group.size(), size_of(given)
+    size = size_of(given)
     if kind == "all_reduce" and given[0].is_sparse:  # every rank gets every other's entries
         return ranks * (ranks - 1) * size_of(internals.sparse_parts(given[0]))
     if kind == "all_reduce":
         return 2 * (ranks - 1) * size
     if kind == "all_gather":
         return ranks * (size_of(outputs) - size if outputs else (ranks - 1) * size)
-    if kind == "all_to_all" and len(outputs) > 1:
-        return ranks * (size_of(outputs) - size_of(outputs[group.rank()]))
-    if kind == "all_to_all" and (rows := arguments.get("output_split_sizes")):
-        row_bytes = given[0].shape[1:].numel() * given[0].dtype.itemsize
-        return ranks * (sum(rows) - rows[group.rank()]) * row_bytes
-    if kind == "all_to_all" and outputs:
-        return (ranks - 1) * size_of(outputs)
     return (ranks - 1) * size
+
+
+def _pieces(
+    arguments: dict[str, Any], given: list[torch.Tensor], outputs: list[torch.Tensor], ranks: int
+) -> Pieces:
+    def cut(tensors: list[torch.Tensor], rows: list[int] | None) -> tuple[int, ...]:
+        if len(tensors) > 1:
+            return tuple(map(size_of, tensors))
+        if not rows:
+            return (size_of(tensors) // ranks,) * ranks
+        row_bytes = tensors[0].shape[1:].numel() * tensors[0].dtype.itemsize
+        return tuple(count * row_bytes for count in rows)
+
+    sent = cut(given, arguments.get("input_split_sizes"))
+    return Pieces(sent, cut(outputs or given, arguments.get("output_split_sizes")))

@@ -32,6 +32,13 @@ class Channel(NamedTuple):
     members: tuple[int, ...]
 
 
+class Pieces(NamedTuple):
+    """The bytes that an all-to-all sends to each member, and expects from each."""
+
+    sent: tuple[int, ...]
+    expected: tuple[int, ...]
+
+
 class Issued(NamedTuple):
     """A collective that this rank was about to issue."""
 
@@ -50,6 +57,7 @@ class Issued(NamedTuple):
     stands_for_all_to_all: bool
     reshard: int | None  # the redistribution that it is a step of
     source: int | None  # the op that made the tensor
+    pieces: Pieces | None
 
 
 class Ran(NamedTuple):

@@ -18,18 +18,33 @@ if TYPE_CHECKING:
 _posted: list[str] = []  # this rank's keys in the store, kept until every rank is done with them
 
 
-def prepare(*, group: ProcessGroup) -> tuple[int, str]:
+def prepare(in_job: bool, *, group: ProcessGroup) -> tuple[int, str]:
     """This rank's number in the whole world, and the path of its journal."""
     import torch.distributed as dist
 
-    with _uninterrupted():  # torch cannot be imported again after half an import
+    with _uninterrupted(), contextlib.nullcontext() if in_job else _world_hidden():
         importlib.import_module("shardviz.programs.pytorch.recorder")
     return dist.get_rank(), journal.create()
 
 
 @contextlib.contextmanager
+def _world_hidden() -> Iterator[None]:
+    """Some of torch's modules keep the group that they are imported in, as a default argument.
+
+    Its sockets would then never close, and ranks that wait on them would have to be killed.
+    """
+    import torch.distributed as dist
+
+    world, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    finally:
+        dist.group.WORLD = world
+
+
+@contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Hold an interrupt back until the end."""
+    """Hold an interrupt back, since torch cannot be imported again after half an import."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,5 +1,6 @@
 """The first place where ranks that should have issued the same collective did not."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,18 +46,43 @@ def first_parting(journals: Journals, failure: str) -> Parting | None:
         for index in range(max(map(len, lists.values()))):
             there = {rank: calls[index] for rank, calls in lists.items() if index < len(calls)}
             absent = lists.keys() - there.keys()
-            differ = len({call.signature for _, call in there.values()}) > 1
+            calls = {rank: call for rank, (_, call) in there.items()}
+            misfit = _misfit(channel, calls)
+            differ = bool(misfit) or len({call.signature for call in calls.values()}) > 1
             if differ or absent:
                 # An absent rank that is only held up elsewhere is a consequence, not the cause.
                 is_sure = differ or bool(absent & returned)
                 order = min(order for order, _ in there.values())
-                found.append((not is_sure, order, there, absent))
+                found.append((not is_sure, order, calls, absent, misfit))
                 break
     if not found:
         return None
-    is_unsure, order, there, absent = min(found, key=lambda one: one[:2])
-    calls = {rank: call for rank, (_, call) in there.items()}
-    return _describe(journals, calls, absent, order, failure if is_unsure else "")
+    is_unsure, order, calls, absent, misfit = min(found, key=lambda one: one[:2])
+    if misfit:
+        calls = {rank: calls[rank]._replace(signature=words) for rank, words in misfit.items()}
+    return _describe(
+        journals, calls, set() if misfit else absent, order, failure if is_unsure else ""
+    )
+
+
+def _misfit(channel: Channel, calls: dict[int, Issued]) -> dict[int, str]:
+    """A sender and a receiver that disagree on the size of a message, each in words."""
+    if channel.name == "pair" and len(calls) == 2:
+        sent, room = (calls[rank].tensor.bytes for rank in channel.members)
+        words = f"of {sent:,} bytes", f"of {room:,} bytes"
+        return dict(zip(channel.members, words, strict=True)) if sent > room else {}
+    ends = [
+        (channel.members.index(rank), rank, call.pieces)
+        for rank, call in calls.items()
+        if call.pieces and {*map(len, call.pieces)} == {len(channel.members)}
+    ]
+    for (i, sender, out), (j, receiver, back) in itertools.permutations(ends, 2):
+        if out.sent[j] != back.expected[i]:
+            return {
+                sender: f"all_to_all with {out.sent[j]:,} bytes for rank {receiver}",
+                receiver: f"all_to_all expecting {back.expected[i]:,} bytes from rank {sender}",
+            }
+    return {}
 
 
 def _describe(
@@ -91,5 +117,6 @@ def _describe(
 def _words(call: Issued) -> str:
     if call.kind in ("send", "recv") and call.channel:
         sender, receiver = call.channel.members
-        return f"send to {receiver}" if call.kind == "send" else f"recv from {sender}"
+        way = f"to {receiver}" if call.kind == "send" else f"from {sender}"
+        return " ".join(filter(None, [call.kind, call.signature, way]))
     return call.kind if call.kind == "recv" else f"{call.signature} on {call.axes[0]}"

@@ -166,12 +166,13 @@ class Recorder(internals.TorchDispatchMode):
                 reshard.number if reshard else None,
                 # A step that is an op of the graph comes after the step before it.
                 reshard.source if reshard and running.is_distributed else self._flow.maker(operand),
+                call.pieces,
             )
             self._journal.write(entry, flush=True)
             if self._agreement is not None:
                 file, line, _ = context.site.place
                 where = f" at {os.path.basename(file)}:{line}"
-                self._agreement.check(call.channel, call.signature, where)
+                self._agreement.check(call.channel, call.signature or "send or recv", where)
 
 
 def _cause(running: _Running, context: stack.Context) -> tuple[str, bool]:
