@@ -53,7 +53,7 @@ def analyze(
     dealt = not (team.in_job or isinstance(data, PerRank))
     with team.checking():
         world = team.size if world_size is None else whole("world_size", world_size, 1, MOST_RANKS)
-        batch_size = None if batch_size is None else whole("batch_size", batch_size, 1, MOST_ROWS)
+        batch_size = None if batch_size is None else whole("batch_size", batch_size, 1, 2**40)
         most = whole("max_unique", max_unique, 1, MOST_ROWS)
         data = PerRank(map(repeatable, data)) if isinstance(data, PerRank) else repeatable(data)
         given = None if tables is None else [as_table(table) for table in as_list(tables)]

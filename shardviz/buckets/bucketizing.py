@@ -87,8 +87,6 @@ def sort_batch(batch: Jagged, layout: Layout, positions: bool, permute: bool) ->
 def _sorter(device: torch.device) -> Any:
     if device.type == "cpu":
         return _sort_on_cpu
-    if device.type != "cuda":
-        raise InputError(f"There is no kernel for ids on {device}. Move them to the CPU or CUDA.")
     from shardviz.buckets.gpu_kernels import sort_on_gpu
 
     return sort_on_gpu

@@ -57,7 +57,7 @@ def _findings(table: pd.DataFrame, unmatched: list[str]) -> Iterator[Finding]:
     moving = table[table["rows_moved"] > 0]
     if len(moving):
         shares = listed(f"{row.share_moved:.0%} of {row.table}" for row in moving.itertuples())
-        message = f"Rows change owner: {shares}. Reshard a checkpoint as .moves lists."
+        message = f"Rows change owner: {shares}. If the ids are the same, reshard as .moves lists."
         yield Finding("rows-move", "info", message)
     if unmatched:
         message = f"Only one report has {listed(unmatched)}; nothing of that is compared."

@@ -22,7 +22,7 @@ def facts_and_frames(
     summary: Summary, request: Request
 ) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     routes, schedule = request.layout._routes, summary.schedule
-    facts = {
+    facts: dict[str, Any] = {
         "tables": [asdict(table) for table in request.layout.tables],
         "rows": schedule.rows,
         "batch_size": None if schedule.batched else schedule.units_a_step,

@@ -75,6 +75,8 @@ def from_parts(
     batch_sizes: Sequence[int] | None = None,
 ) -> Jagged:
     ids = id_tensor(ids, "ids", keep_int32=True)[0]
+    if ids.device.type not in ("cpu", "cuda"):
+        raise InputError(f"No kernel takes ids on {ids.device}. Move them to the CPU or CUDA.")
     lengths = id_tensor(lengths, "lengths", keep_int32=True)[0].to(ids.device)
     sizes = _batch_sizes(batch_sizes, len(lengths), len(features))
     sample_cuts, piece_features = _pieces(sizes)

@@ -103,6 +103,7 @@ def test_ids_past_int64_are_shown_as_written():
     report = analyze(np.array([2**64 - 1] * 3 + [2**53 + 1], np.uint64), ITEM)
     assert report.hot_ids["id"].tolist() == [2**64 - 1, 2**53 + 1]
     assert report.loads["ids"].tolist() == [0, 1, 0, 3]
+    assert report.rerun(tables=None).layout.tables[0].rows == 2**63 - 1
 
 
 def test_tables_are_inferred_from_id_columns():
@@ -180,6 +181,7 @@ def test_comparing_worlds_gives_the_rows_that_move():
         ({"item": [2.0**60]}, {}, "digits"),
         ({"item": []}, {}, "no rows"),
         (([1, 2], [7]), {}, "add up to 3"),
+        (torch.tensor(7), {}, "one or two dims"),
         (7, {}, "Cannot read ids from 7"),
         (itertools.repeat({"item": [1]}), {}, "over 100,000 items"),
         ([1], {"tables": [ITEM, Table("user", 5)]}, "one array of ids"),

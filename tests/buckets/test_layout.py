@@ -145,6 +145,7 @@ def test_the_fault_hides_while_buckets_divide():
         (lambda: bucketize([1, 1], [1, 2], MIXED, weights=[1.0]), "one weight for each id"),
         (lambda: bucketize([1, 1], torch.tensor([1.0, 2.0**30]), MIXED), "digits"),
         (lambda: bucketize([1, 1], [1, 2], [ORDINARY]), "is not a layout"),
+        (lambda: bucketize([1, 1], torch.arange(2, device="meta"), MIXED), "ids on meta"),
         (lambda: input_dist([1, 1], [1, 2], MIXED), "for 4 ranks, but the group has 1"),
     ],
 )

@@ -36,24 +36,24 @@ def compare_on_rank(seeds):
         layout = random_layout(shared, world, managed=managed, narrow=narrow)
         features = len(layout.features)
         sizes = [int(own.integers(0, 6))] * features  # now and then, an empty rank
-        if positions:  # on CPUs, TorchRec moves these only between equal batches
-            sizes = [4] * features
-        elif by_feature:
+        if by_feature:
             sizes = (np.arange(features) % 2 + own.integers(1, 4)).tolist()
         lengths, ids = random_batch(own, layout, sizes, np.int32 if narrow else np.int64)
         weights = torch.rand(len(ids)) if weighted else None
+        if positions:  # on CPUs TorchRec moves only floats, so these travel as its weights
+            weights = torch.tensor([at for length in lengths for at in range(length)]).float()
         batch = keyed(layout, lengths, ids, sizes, weights)
-        reference = torchrec_dist(
-            layout, dist.group.WORLD, is_sequence=True, has_feature_processor=bool(positions)
-        )
+        reference = torchrec_dist(layout, dist.group.WORLD, is_sequence=True)
         theirs = reference(batch).wait().wait()
         ours = input_dist(batch, layout, permute=True, positions=True)
         assert torch.equal(ours.lengths, theirs.lengths()), seed
         assert torch.equal(ours.ids, theirs.values()), seed
         assert torch.equal(ours.permute, reference.unbucketize_permute_tensor), seed
         assert [sum(sizes) for sizes in ours.batch_sizes] == theirs.stride_per_key(), seed
-        if weighted or positions:
-            assert torch.equal(ours.weights if weighted else ours.positions, theirs.weights()), seed
+        if weights is not None:
+            assert torch.equal(ours.weights, theirs.weights()), seed
+        if positions:
+            assert torch.equal(ours.positions.float(), theirs.weights()), seed
         checked += len(ours.ids)
     return checked
 

@@ -85,7 +85,7 @@ def _require_agreement(sent: Bucketized, layout: Layout, group: Group) -> None:
         for name, part in parts.items()
         if part is not None
     ]
-    mark = zlib.crc32(layout._packed.starts, zlib.crc32(layout._packed.numbers))
+    mark = zlib.crc32(layout._packed.starts.data, zlib.crc32(layout._packed.numbers.data))
     calls = all_gather(f"{', '.join(forms)} (layout {mark:08x})", group)
     for rank, call in enumerate(calls):
         if call != calls[0]:

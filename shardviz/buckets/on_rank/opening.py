@@ -19,7 +19,9 @@ MOST_YIELDED_IDS = 10_000_000
 
 def repeatable(data: Any) -> Any:
     """The data in a form that can be read again: a generator or a data loader becomes a list."""
-    whole = _is_batch(data) or isinstance(data, Sequence) or io.is_rows(data)
+    whole = (
+        _is_batch(data) or hasattr(data, "ndim") or isinstance(data, Sequence) or io.is_rows(data)
+    )
     if whole or not isinstance(data, Iterable):
         return data
     items = (_sparse(item) for item in data)
@@ -78,10 +80,10 @@ def _open_part(data: Any, features: Sequence[str] | None) -> TensorPart | RowsPa
 
 
 def _lone_feature(data: Any, features: Sequence[str] | None) -> str:
-    if not isinstance(data, Iterable):
+    if not isinstance(data, Iterable) or getattr(data, "ndim", 1) not in (1, 2):
         raise InputError(
-            f"Cannot read ids from {data!r:.80}. Pass a file, a DataFrame, an array, a "
-            "KeyedJaggedTensor, or an iterable of batches."
+            f"Cannot read ids from {data!r:.80}. Pass a file, a DataFrame, an array of one "
+            "or two dims, a KeyedJaggedTensor, or an iterable of batches."
         )
     if features and len(set(features)) > 1:
         raise InputError(

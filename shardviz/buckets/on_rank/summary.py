@@ -17,7 +17,7 @@ from shardviz.buckets.on_rank.schedule import Schedule
 from shardviz.buckets.on_rank.shares import Share
 from shardviz.buckets.on_rank.tally import Tally, summed
 from shardviz.buckets.routes import Route
-from shardviz.buckets.tables import ceil_div
+from shardviz.buckets.tables import MOST_ROWS, ceil_div
 from shardviz.buckets.trials import Trial
 from shardviz.collectives import all_gather, all_reduce, group_device, rank_and_size, together
 from shardviz.collectives.groups import Group
@@ -62,7 +62,8 @@ def largest_ids(data: Any, *, group: Group) -> dict[str, int]:
     for chunk in share.chunks(list(largest), group_device(group)) if largest else ():
         for name, column in chunk.columns.items():
             if len(column.ids):
-                largest[name] = max(largest[name], int(column.ids.max()))
+                wrapped = column.unsigned and column.ids.min() < 0
+                largest[name] = max(largest[name], MOST_ROWS if wrapped else int(column.ids.max()))
     return largest
 
 
