@@ -85,9 +85,7 @@ def command(output: Output, rule: str | None, run: bool, **given: Any) -> None:
     output.deliver([report, report.run()] if run else [report])
 
 
-def _one_tensor(
-    shapes: Any = (), operands: Any = (), results: Any = (), **options: Any
-) -> Any:
+def _one_tensor(shapes: Any = (), operands: Any = (), results: Any = (), **options: Any) -> Any:
     if len(shapes) != 1 or len(operands) != 1 or len(results) > 1:
         raise click.UsageError(
             "Give a RULE, or one --shape, one --operand and at most one --result."

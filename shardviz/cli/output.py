@@ -35,7 +35,7 @@ class Output:
         """Files are written whatever the verdict, so that a stopped pipeline leaves the cause."""
         if self.as_json:
             texts = ", ".join(report.to_json() for report in reports)
-            click.echo(texts if len(reports) == 1 else f"[{texts}]")
+            say(texts if len(reports) == 1 else f"[{texts}]")
         else:
             for at, report in enumerate(reports):
                 say(nl=at > 0)

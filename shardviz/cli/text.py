@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import sys
@@ -29,9 +30,13 @@ def _visible(text: str) -> str:
 
 def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
     """Print any text: it can neither steer the terminal nor fail to encode."""
-    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    stream = sys.stderr if err else sys.stdout
+    encoding = stream.encoding or "utf-8"
     text = _visible(text).encode(encoding, "backslashreplace").decode(encoding)
-    click.echo(click.style(text, **style) if style else text, err=err, nl=nl)
+    try:
+        click.echo(click.style(text, **style) if style else text, err=err, nl=nl)
+    except BrokenPipeError:  # `head` has had enough, but the files and the verdict are still due
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def say_report(report: Any, frame: str | None, most: int) -> None:

@@ -139,6 +139,13 @@ def test_an_encoding_that_lacks_a_character():
     )
 
 
+def test_a_closed_pipe_loses_neither_the_file_nor_the_status():
+    line = [*PYTHON, "axes", "--mesh", "x=4", "--shape", "8", "--operand", "x", "--save", "tiles"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and Path("tiles").exists()
+
+
 def test_an_interrupt_exits_130_and_leaves_no_rank():
     with psutil.Popen([*PYTHON, *LOADS.split()], stderr=subprocess.PIPE, text=True) as process:
         while not (children := process.children(recursive=True)):
