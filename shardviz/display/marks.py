@@ -66,9 +66,9 @@ class Points(Series):
     x: Numbers
     y: Numbers
     _: KW_ONLY
-    size: Numbers | float = 7  # pixels; 0 draws the text alone
+    size: Numbers | float = 7  # pixels
     symbol: str | None = None  # plotly's name: "circle-open" makes a ring, "line-ns-open" a tick
-    opacity: float = 1.0
+    opacity: float = 1.0  # 0 draws the text alone
     text: Sequence[str] | None = None
     text_position: str = "top center"
 
