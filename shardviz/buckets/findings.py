@@ -143,7 +143,8 @@ def _fallback(case: _Case) -> Iterator[Finding]:
         "warning",
         f"{counted(count, 'id')} of {case.name} ({percent(count / case.total)}"
         f"{f', {negative:,} negative' * bool(negative)}) {'is' if count == 1 else 'are'} outside "
-        f"its {counted(route.table.rows, 'row')}. {fate}. Enlarge the table, or map the ids into it.",
+        f"its {counted(route.table.rows, 'row')}. {fate}. "
+        "Enlarge the table, or map the ids into it.",
     )
     rank = int(case.outside.argmax())
     load = int(case.outside[rank])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardviz import display as d
-from shardviz.buckets.balance import HELD_OUT, imbalance, percent, times
+from shardviz.buckets.balance import ALL, HELD_OUT, imbalance, percent, times
 from shardviz.buckets.tables import ceil_div
 from shardviz.buckets.trials import Trial
 from shardviz.display import palette
@@ -163,10 +163,11 @@ def steps(report: "BucketReport") -> d.Panel:
 
 
 def before_and_after(
-    name: str, colour: str, today: Trial, trial: Trial, rank: int
+    name: str, colour: str, trials: Mapping[str, Trial], remedy: str, rank: int
 ) -> list[d.Panel]:
-    loads = {"Before": today.loads[HELD_OUT], "After": trial.loads[HELD_OUT]}
-    y = d.Axis("ids in held-out rows", range=(0, 1.12 * max(one.max() for one in loads.values())))
+    rows, counted = (ALL, "ids") if remedy == "deduplicate" else (HELD_OUT, "ids in held-out rows")
+    loads = {"Before": trials["today"].loads[rows], "After": trials[remedy].loads[rows]}
+    y = d.Axis(counted, range=(0, 1.12 * max(one.max() for one in loads.values())))
     return [
         d.rank_bars(
             f"{when}: {times(float(imbalance(own)))}",

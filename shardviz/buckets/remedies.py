@@ -46,7 +46,7 @@ REMEDIES = {
     ),
     "deduplicate": Remedy(
         "Drop duplicates",
-        "Each batch sends an id once. It is scored on a sample of the batches. For sequence "
+        "Each batch sends an id once. For sequence "
         "tables, TorchRec has EmbeddingCollectionSharder(use_index_dedup=True).",
         stock_pooled=False,
         changes_checkpoints=False,

@@ -73,7 +73,8 @@ class Suggestion:
         return Path(path)
 
     def _verdict(self) -> str:
-        scores = f"from {times(self.before)} to {times(self.imbalance)} on held-out rows"
+        rows = "sampled batches" if self.name == "deduplicate" else "held-out rows"
+        scores = f"from {times(self.before)} to {times(self.imbalance)} on {rows}"
         scores += f" ({times(self.latest_imbalance)} on the latest; floor {times(self.floor)})"
         return f"{REMEDIES[self.name].title}: {scores}"
 

@@ -10,6 +10,7 @@ from shardviz import display as d
 from shardviz.buckets import panels
 from shardviz.buckets.balance import times
 from shardviz.buckets.panels import NOUNS
+from shardviz.buckets.remedies import REMEDIES
 from shardviz.buckets.report import BucketReport
 from shardviz.buckets.suggestions import SCORING, Suggestion, Suggestions
 from shardviz.display import markup, palette
@@ -138,7 +139,9 @@ class BucketView(d.View[BucketReport]):
         best = next((one for one in self._suggestions if one.stock_torchrec), None)
         if best is None or best.imbalance >= best.before or self._suggestions.unfitted:
             return []
-        words = markup.strong("✓ in stock TorchRec"), f" \u2009{best._verdict()}. See suggest()."
+        scores = f"{times(best.imbalance)} on held-out rows, {times(best.latest_imbalance)} on the latest"
+        cure = f" \u2009{REMEDIES[best.name].title}: {scores}. See suggest()."
+        words = markup.strong("✓ in stock TorchRec"), cure
         return [d.Section("", markup.marked(*words, colour=palette.GREEN), wide=True)]
 
     def _named(self, name: str) -> Any:
@@ -180,8 +183,8 @@ class BucketView(d.View[BucketReport]):
         words = [markup.strong(chosen._verdict()), markup.paragraph(chosen._terms())]
         blocks: list[d.Block] = [d.Section("", markup.join(words), wide=True)]
         if name in chosen._trials:
-            today = self.report._trials[name]["today"]
-            blocks += panels.before_and_after(name, colour, today, chosen._trials[name], rank)
+            trials = self.report._trials[name]
+            blocks += panels.before_and_after(name, colour, trials, chosen.name, rank)
         else:
             changed = d.listed(map(d.shorten, chosen._trials))
             note = f"It leaves {d.shorten(name)} as it is. Choose {changed} to see its effect."

@@ -64,6 +64,9 @@ def test_a_suggestion_is_shown_before_and_after(board):
     before, after = (panel(board, when).marks[0].values for when in ("Before", "After"))
     assert before.sum() == after.sum() and before.max() > 3 * before.mean() > 2.7 * after.max()
     assert "def remap" in drawn(board)
+    choose(board, "suggestion", "deduplicate")
+    before, after = (panel(board, when).marks[0].values for when in ("Before", "After"))
+    assert before.sum() == 20_000 and (after <= before).all() and after[0] < 0.8 * before[0]
 
 
 def test_looking_up_an_id(board):

@@ -185,7 +185,6 @@ def _try_remedies(summary: Summary, counted: Sequence[Counted], tally: Tally) ->
         left, latest = all_reduce(own, "sum", group)
         if 0 < left.max() * BALANCED < today.loads[ALL].max():
             # Nothing is fitted here, so every sampled batch counts as held out.
-            held_out = left * today.loads[HELD_OUT].sum() / today.loads[ALL].sum()
-            loads = np.stack([left, held_out, latest if latest.any() else left])
+            loads = np.stack([left, left, latest if latest.any() else left])
             kept["deduplicate"] = Trial(route.table, loads)
         summary.trials[route.table.name] = {"today": today, **kept}
