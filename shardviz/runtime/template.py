@@ -29,6 +29,7 @@ SINGLE_THREADED = {
 MODULES = (
     "torch",
     "torch.distributed",
+    "torch.distributed.nn.functional",  # imported later, it would hold the group open for good
     "numpy.random",
     "pandas",
     "pyarrow",

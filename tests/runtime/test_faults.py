@@ -54,6 +54,15 @@ def test_a_raise_names_its_rank_and_costs_no_variables(cluster, patient, capsys,
     assert capsys.readouterr().err == ""
 
 
+def test_importing_torchs_own_modules_does_not_hold_the_group(cluster, patient):
+    """This one, which DDP and FSDP load, keeps the group as a default argument."""
+    cluster.restart()
+    cluster.run(exec, "import torch.distributed.nn.functional")
+    before = cluster.run(os.getpid)
+    error_of(cluster, sum_after, fail, 1)
+    assert cluster.run(os.getpid) == before
+
+
 def test_wrapped_follow_on_errors_are_not_blamed(cluster, patient):
     def work():
         try:
