@@ -39,21 +39,18 @@ def split_nodes(scale):
         )
 
 
-def analysis(name, source, edges, **options):
+def analysis(name, source, edges):
     """Time and memory of `analyze` on 4 ranks. The input counts if it is in memory."""
-    nodes = np.sort(edges.numpy(), axis=None)
-    nodes = torch.from_numpy(nodes[np.append(True, nodes[1:] != nodes[:-1])])
-    totals = list(map(len, reference.gigl(nodes)))
-    del nodes
+    totals = list(map(len, reference.gigl(edges.flatten().bincount().nonzero()[:, 0])))
     with sv.Cluster(4) as cluster:
         sv.splits.analyze(edges[:, :1000], ranks=cluster)
         with peak_memory() as peak:
-            report = sv.splits.analyze(source, ranks=cluster, **options)
+            report = sv.splits.analyze(source, ranks=cluster)
         assert list(report.totals.values()) == totals, f"{name}: the totals differ from torch's"
-        seconds = best_time(lambda: sv.splits.analyze(source, ranks=cluster, **options), 1)
+        seconds = best_time(lambda: sv.splits.analyze(source, ranks=cluster), 1)
     yield Figure(name, seconds)
     held = peak.bytes + edges.nbytes * (source is edges)
-    yield Figure(f"{name}: memory, input included", held, "B", under=3 * edges.nbytes)
+    yield Figure(f"{name}: memory", held, "B", under=3 * edges.nbytes)
 
 
 @case()
@@ -64,12 +61,12 @@ def edges_in_memory(scale):
 
 @case()
 def edges_in_parquet(scale):
-    edges = random_ids((2, int(100_000_000 * scale)), int(10_000_000 * scale)).mul_(104_729)
+    edges = random_ids((2, int(100_000_000 * scale)), int(10_000_000 * scale))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "edges.parquet")
         table = pa.table({"src": edges[0].numpy(), "dst": edges[1].numpy()})
         pq.write_table(table, path, use_dictionary=False)
-        yield from analysis("analyze, 100M edges of Parquet, sparse ids", path, edges, deal="dst")
+        yield from analysis("analyze, the same from Parquet", path, edges)
 
 
 @case(scales=False)

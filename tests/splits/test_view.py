@@ -102,7 +102,7 @@ def test_the_chosen_rank_is_drawn_in_a_large_world(leaky, opened):
     board = opened(report)
     board.rank = 3000
     assert "rank 3000" in blocks(board)[1].y.ticks.values()
-    assert "12 of 4,096 ranks" in blocks(board)[1].note
+    assert "Of 4,096 ranks, 12 are drawn" in blocks(board)[1].note
     assert len(report._repr_html_().encode()) < 200_000
 
 

@@ -41,10 +41,10 @@ class AuditView(View[AuditReport]):
         if facts["item"] == "edge":
             options = {"directed": False, "undirected": True}
             controls.append(
-                Choice("undirected", "Graph", facts["undirected"], options, reruns=True)
+                Choice("undirected", "graph", facts["undirected"], options, reruns=True)
             )
         if len(self._types) > 1:
-            label = f"{facts['item'].capitalize()} type"
+            label = f"{facts['item']} type"
             controls.append(
                 Choice("type", label, self._types[0], {one: one for one in self._types})
             )

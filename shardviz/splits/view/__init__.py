@@ -27,16 +27,17 @@ class SplitView(View[SplitReport]):
         facts = self.report._facts
         methods = {one: one for one in METHODS if one != "stable" or not facts["own_hash"]}
         controls: list[Control] = [
-            Choice("method", "Method", facts["method"], methods, reruns=True)
+            Choice("method", "method", facts["method"], methods, reruns=True)
         ]
         for name in ("val", "test"):
             most = max(MOST_HELD_OUT, facts[name])
-            label = f"{name.capitalize()} fraction"
-            controls.append(Slider(name, label, facts[name], 0, most, 0.01, reruns=True))
+            controls.append(
+                Slider(name, f"{name} fraction", facts[name], 0, most, 0.01, reruns=True)
+            )
         if len(self._types) > 1:
             options = {name: name for name in self._types}
-            controls.append(Choice("type", "Node type", self._types[0], options))
-        return [*controls, Entry("node", "Look up a node", "", placeholder="id, then Enter")]
+            controls.append(Choice("type", "node type", self._types[0], options))
+        return [*controls, Entry("node", "look up a node", "", placeholder="id, then Enter")]
 
     def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
         """On leaving "sorted", stay with the nodes that leaked, so that they are seen to mend."""

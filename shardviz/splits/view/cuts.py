@@ -55,7 +55,7 @@ def _left_out(sample: Sample, rows: Sequence[int]) -> str:
     ranks = sample.report.origin.ranks
     if len(rows) == ranks:
         return ""
-    return f" Showing {len(rows)} of {ranks:,} ranks, with those that cut first and last."
+    return f" Of {ranks:,} ranks, {len(rows)} are drawn, with those that cut first and last."
 
 
 def _borders(sample: Sample, rows: Sequence[int], low: float, high: float) -> np.ndarray:

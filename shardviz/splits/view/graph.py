@@ -36,11 +36,7 @@ class Graph:
         distances = dict(nx.all_pairs_shortest_path_length(graph))
         apart = max(max(row.values()) for row in distances.values()) * 0.6 + 1
         # Left to itself, the layout flings unconnected parts away and leaves each a speck.
-        room = {node: 0.6 * (node in self._seeds) for node in graph}  # for a ring and a name
-        lengths = {
-            a: {b: distances[a].get(b, apart) + room[a] + room[b] for b in graph if b != a}
-            for a in graph
-        }
+        lengths = {a: {b: distances[a].get(b, apart) for b in graph} for a in graph}
         return nx.kamada_kawai_layout(graph, lengths)
 
     @cached_property
