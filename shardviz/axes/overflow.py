@@ -31,12 +31,10 @@ def respread(problem: Problem) -> Choice | None:
         f"axes overflow a factor of this reshape, so {axes_text(merged(pieces))} of {leader}, "
         "which is cut the most ways, are spread over the factors afresh"
     )
-    steps = [Step("follow", None, (), "overflow", reason)]
+    steps = [Step("follow", None, merged(pieces), "overflow", reason)]
     for name, axes in zip(rule.names, assignment, strict=True):
         if axes:
-            steps.append(
-                Step("hand_on", name, axes, "room", "no earlier factor has room for these")
-            )
+            steps.append(Step("hand_on", name, axes, "room", "it is the first with room for them"))
     return Choice(assignment, tuple(steps))
 
 

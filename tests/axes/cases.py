@@ -113,3 +113,13 @@ def random_conflict(rng, mesh=None, rule=None, **options):
     given = [random_sharding(rng, mesh, len(shape), **options) for shape in rule.shapes]
     count = len(rule.operands)
     return {"rule": rule, "mesh": mesh, "operands": given[:count], "results": given[count:]}
+
+
+def with_pending_sums(rng, case):
+    """The conflict, with some of each tensor's unused axes unreduced."""
+
+    def pending(text):
+        free = [f'"{name}"' for name in case["mesh"].shape if f'"{name}"' not in text]
+        return f"{text}, unreduced={{{', '.join(a for a in free if rng.random() < 0.3)}}}"
+
+    return {**case, **{side: [*map(pending, case[side])] for side in ("operands", "results")}}

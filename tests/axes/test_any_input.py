@@ -1,7 +1,6 @@
 """Any input gives a result or an InputError, and input past the limits is refused."""
 
 import contextlib
-import random
 
 import numpy as np
 import pytest
@@ -9,7 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardviz as sv
-from tests.axes.cases import MATMUL, random_conflict, random_mesh, random_rule, seeds
+from tests.axes.cases import (
+    MATMUL,
+    random_conflict,
+    random_mesh,
+    random_rule,
+    seeds,
+    with_pending_sums,
+)
 
 MESH = {"x": 4, "y": 6}
 TOKENS = [
@@ -114,19 +120,12 @@ def test_any_conflict_can_be_shown_and_saved(tmp_path):
         rule = attempt(sv.axes.as_rule, str(random_rule(rng, sizes=[0, 1, 2, 5, 8, 2**14], most=4)))
         if rule is None:
             continue
-        case = random_conflict(rng, mesh, rule)
-        for side in ("operands", "results"):
-            case[side] = [with_pending(rng, text, mesh) for text in case[side]]
+        case = with_pending_sums(rng, random_conflict(rng, mesh, rule))
         strategy = rng.choice(["shardy", "erase", "common_prefix", "best"])
         if plan := attempt(sv.axes.resolve, **case, strategy=strategy):
             assert plan.traffic["bytes"].sum() == plan.moved_bytes or plan.moved_bytes >= 2**63
             assert sv.load(plan.save(tmp_path / "plan"))._repr_html_() == plan._repr_html_()
             assert plan._make_view().rank_page(mesh.size - 1)
-
-
-def with_pending(rng: random.Random, text, mesh):
-    free = [f'"{name}"' for name in mesh.shape if f'"{name}"' not in text and rng.random() < 0.3]
-    return f"{text}, unreduced={{{', '.join(free)}}}"
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def random_reshard(rng, meshes):
     free = rng.sample(pieces[kept:], len(pieces) - kept) if kept else None
     target = random_sharding(rng, other, len(shape), pieces=free)
     ends = [
-        sv.axes.as_sharding(f"{dims}, unreduced={axes_text(pieces[:count])}", mesh=on)
+        sv.axes.as_sharding(f"{dims}, unreduced={axes_text(tuple(pieces[:count]))}", mesh=on)
         for dims, count, on in ((source, pending, mesh), (target, kept, other))
     ]
     return sv.axes.reshard_plan(shape, *ends, dtype=rng.choice(DTYPES))

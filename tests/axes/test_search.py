@@ -2,11 +2,19 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import shardviz as sv
 from shardviz.axes import search
 from shardviz.axes.pieces import Axis, lies_in, merged, ways
-from tests.axes.cases import prime_factors, random_conflict, random_reshape, random_rule, seeds
+from tests.axes.cases import (
+    prime_factors,
+    random_conflict,
+    random_reshape,
+    random_rule,
+    seeds,
+    with_pending_sums,
+)
 
 MESHES = ["x=2, y=2, z=2", "x=4, y=2", "x=8", "x=2, y=3", "x=6", "x=6, y=2"]
 
@@ -54,7 +62,22 @@ def is_valid(problem, assignment, shardy):
         ):
             return False
     splits_enough = problem.work_ways(assignment) >= problem.work_ways(shardy)
-    return splits_enough and problem.exchanges_no_more(assignment, shardy)
+    return (
+        splits_enough
+        and problem.blocked_tensor(assignment) is None
+        and problem.exchanges_no_more(assignment, shardy)
+    )
+
+
+def varied(rng, case):
+    """Some cases have pending sums, some are cut as DTensor cuts, and dtypes differ."""
+    if rng.random() < 0.2:
+        case = with_pending_sums(rng, case)
+    elif rng.random() < 0.2:
+        for side in ("operands", "results"):
+            read = (sv.axes.as_sharding(text, mesh=case["mesh"]) for text in case[side])
+            case[side] = [replace(one, _nested=True, _notation="dtensor") for one in read]
+    return {**case, "dtype": [rng.choice(["int8", "float32"]) for _ in case["rule"].shapes]}
 
 
 def test_best_equals_brute_force():
@@ -64,7 +87,11 @@ def test_best_equals_brute_force():
         rule = random_rule(rng, most=4)
         if rng.random() < 0.1:
             rule = sv.axes.reshape(*random_reshape(rng, [2, 3, 4, 6]))
-        plan = sv.axes.resolve(**random_conflict(rng, mesh, rule))
+        try:
+            plan = sv.axes.resolve(**varied(rng, random_conflict(rng, mesh, rule)))
+        except sv.InputError as error:
+            assert "stay unreduced" in str(error) or "strided shard" in str(error)
+            continue
         problem, shardy = plan._problem, plan._choice.assignment
         valid = (a for a in assignments(mesh, len(rule.sizes)) if is_valid(problem, a, shardy))
         least = min(map(problem.moved_bytes, [shardy, *valid]))

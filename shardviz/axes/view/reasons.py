@@ -45,7 +45,9 @@ def _factor_heading(plan: Plan, factor: int) -> Markup:
     rule = plan.rule
     kind = "" if rule.kinds[factor] == PASS_THROUGH else rule.kinds[factor].replace("_", " ")
     name = markup.strong(shorten(rule.names[factor], 12))
-    return markup.join([name, f"= {rule.sizes[factor]:,}", markup.styled("i", "", kind)])
+    return markup.join(
+        [_unbroken(name, f" = {rule.sizes[factor]:,}"), markup.styled("i", "", kind)]
+    )
 
 
 def _tensor_row(plan: Plan, tensor: int, name: str, move: Move, factors: list[int]) -> list[Markup]:
@@ -58,13 +60,17 @@ def _tensor_row(plan: Plan, tensor: int, name: str, move: Move, factors: list[in
             p.axes.get(factor, ()) + p.overflow.get(factor, ()) for p in (given, running)
         )
         cell = change(plan.mesh, before, now) if factor in rule._factors_in[tensor] else Markup()
-        cells.append(cell + markup.faint("overflows") if factor in given.overflow else cell)
+        cells.append(cell + markup.faint("(an overflow)") if factor in given.overflow else cell)
     about = f"{shorten(dims_text(rule, dims), 24)} {shorten(shape_text(move.shape), 28)}"
     return [markup.join([name, markup.faint(markup.code(about))]), *cells, _cost(move)]
 
 
 def _size(count: int) -> Markup:
-    return markup.styled("span", "white-space:nowrap", markup.strong(byte_size(count)))
+    return _unbroken(markup.strong(byte_size(count)))
+
+
+def _unbroken(*words: object) -> Markup:
+    return markup.styled("span", "white-space:nowrap", *words)
 
 
 def _sub_axis_note(plan: Plan) -> str:
@@ -80,7 +86,7 @@ def _sub_axis_note(plan: Plan) -> str:
 def _cost(move: Move) -> Markup:
     if not move.moved_bytes:
         return markup.faint("nothing" if move.pattern == "none" else f"nothing ({move.pattern})")
-    return markup.join([_size(move.moved_bytes), move.pattern])
+    return markup.join([_size(move.moved_bytes), *map(_unbroken, move.pattern.split())])
 
 
 def sentences(plan: Plan, current: int | None = None) -> Section:
