@@ -1,5 +1,6 @@
 """The README and the manual say what is true."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -37,6 +38,21 @@ def test_links_lead_somewhere(page):
             assert anchor in {
                 re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in titles
             }
+
+
+def test_the_findings_page_has_exactly_the_codes_in_the_source():
+    source = "\n".join(path.read_text("utf-8") for path in ROOT.glob("shardviz/**/*.py"))
+    page = (ROOT / "nbs/reference/findings.md").read_text("utf-8")
+    documented = set(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE))
+    assert set(re.findall(r'Finding\(\s*"([\w-]+)"', source)) - documented == set()
+    assert [code for code in documented if f'"{code}"' not in source] == []
+
+
+@pytest.mark.parametrize("name", ["", ".axes", ".buckets", ".splits", ".programs", ".collectives"])
+def test_the_api_page_has_every_public_name(name):
+    page = (ROOT / "nbs/reference/api.md").read_text("utf-8")
+    exported = importlib.import_module(f"shardviz{name}").__all__
+    assert [one for one in exported if not re.search(rf"`(sv\.)?{one}\b", page)] == []
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
