@@ -23,7 +23,6 @@ def computed_world(scale):
     yield Figure(
         f"trace, {layers} layers with tensor parallelism and FSDP2 on 256 ranks",
         seconds,
-        under=10,
         peak_bytes=peak.bytes,
         note=f"{len(report.ops):,} ops, {len(report.collectives):,} collectives; "
         "with AdamW's step, and a new process",

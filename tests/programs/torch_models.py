@@ -75,7 +75,7 @@ class Transformer(nn.Module):
     def forward(self, x):
         for layer in self.layers:
             x = checkpoint(layer, x, use_reentrant=False) if self.recompute else layer(x)
-        return self.norm(x)
+        return self.norm(x).clone()  # FSDP warns of a view
 
 
 MODELS = {

@@ -1,6 +1,7 @@
 """Running one rank of a world that was not started, by default on tensors without values."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ aten = torch.ops.aten
 @contextlib.contextmanager
 def fake_world(size: int, on_assumed: Callable[[], None], *, allocate: bool) -> Iterator[None]:
     """Only for a process that is thrown away afterwards."""
+    gc.freeze()  # or each full collection searches all of torch's own objects
     internals.join_fake_world(size)
     os.environ["WORLD_SIZE"] = str(size)
     with contextlib.nullcontext() if allocate else _weightless(on_assumed), _SumsWithResults():
