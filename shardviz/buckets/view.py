@@ -139,7 +139,8 @@ class BucketView(d.View[BucketReport]):
         best = next((one for one in self._suggestions if one.stock_torchrec), None)
         if best is None or best.imbalance >= best.before or self._suggestions.unfitted:
             return []
-        scores = f"{times(best.imbalance)} on held-out rows, {times(best.latest_imbalance)} on the latest"
+        scores = f"{times(best.imbalance)} on held-out rows"
+        scores += f", {times(best.latest_imbalance)} on the latest"
         cure = f" \u2009{REMEDIES[best.name].title}: {scores}. See suggest()."
         words = markup.strong("✓ in stock TorchRec"), cure
         return [d.Section("", markup.marked(*words, colour=palette.GREEN), wide=True)]
