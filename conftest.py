@@ -31,3 +31,5 @@ def pytest_collectstart(collector):
     # A notebook's numbers are all in its plain text. HTML and progress bars vary by machine.
     if hasattr(collector, "skip_compare"):
         collector.skip_compare += ("text/html", "stderr")
+        # Program reports name a cell by its execution count, which nbval does not advance.
+        collector.sanitize_patterns[r"cell \d+,"] = "cell N,"
