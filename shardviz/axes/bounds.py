@@ -14,12 +14,10 @@ import numpy as np
 from shardviz.axes.boxes import boxes_of, total
 from shardviz.axes.limits import CACHED_NUMBERS
 from shardviz.axes.mesh import index_on
-from shardviz.axes.move import padding_share
 from shardviz.axes.pieces import Axes, lies_in, ways
 from shardviz.axes.problem import Problem
 from shardviz.axes.rule import REDUCTION, factors_of_kind
 from shardviz.axes.shapes import ITEM_SIZES
-from shardviz.axes.sharding import tiling_axes
 
 
 class Floor:
@@ -33,7 +31,6 @@ class Floor:
         self._boxes = boxes_of(self._shape, self._given)
         self._itemsize = ITEM_SIZES[problem.dtypes[tensor]]
         self._replicated = problem.elements[tensor] * self._mesh.size
-        self._even = not padding_share(self._shape, self._given)
         self._is_result = tensor >= len(rule.operands)
         self._given_elements = total(self._boxes.sizes())
         # Sums that stay pending cost nothing, so then the floor leaves the reduction out.
@@ -44,35 +41,35 @@ class Floor:
         self._fits = lru_cache(None)(lies_in)
 
     def bytes(self, cuts: Sequence[int], begun: Sequence[Axes]) -> int:
-        kept, parts, sliced = None, 1, bool(self._reductions)
+        kept, parts = None, 1
         for dim, factors in enumerate(self._dims):
             start, count = _start_of_dim(factors, cuts, begun)
             reach = self._reach(dim, start, count)
             kept = reach if kept is None else kept * reach
             parts *= count
-            if sliced:
-                axes = self._given.dims[dim]
-                sliced = ways(axes) % count == 0 and all(self._fits(a, axes) for a in start)
         running = self._replicated // parts
         needed = self._given_elements if self._is_result else running
         elements = 0 if kept is None else max(0, needed - self._sum(kept))
         if self._reductions:
             group = math.prod(cuts[factor] for factor in self._reductions)
-            # Slicing moves nothing, unless an uneven tile reaches out of the one it is cut from.
-            fuses = (
-                sliced and not (elements and self._even) and self._scatters(parts * group, begun)
-            )
-            elements += (1 if fuses else 2) * (running - running // group)
+            halves = 1 if self._scatters(group, cuts, begun) else 2
+            elements += halves * (running - running // group)
         return elements * self._itemsize
 
     def _sum(self, counts: np.ndarray) -> int:
         return int(np.add.reduce(counts)) if self._replicated < 2**63 else total(counts)
 
-    def _scatters(self, parts: int, begun: Sequence[Axes]) -> bool:
-        """Whether the reduced axes may yet all cut the result."""
-        axes = tiling_axes(self._given)
+    def _scatters(self, group: int, cuts: Sequence[int], begun: Sequence[Axes]) -> bool:
+        """Whether the reduced axes may yet all cut dims of the result that are only sliced."""
+        sliced: Axes = ()
+        room = 1
+        for factors, axes in zip(self._dims, self._given.dims, strict=True):
+            start, count = _start_of_dim(factors, cuts, begun)
+            if ways(axes) % count == 0 and all(self._fits(piece, axes) for piece in start):
+                sliced += axes
+                room *= ways(axes) // count
         pieces = (piece for factor in self._reductions for piece in begun[factor])
-        return ways(axes) % parts == 0 and all(self._fits(piece, axes) for piece in pieces)
+        return room % group == 0 and all(self._fits(piece, sliced) for piece in pieces)
 
     def _reach_in_dim(self, dim: int, start: Axes, parts: int) -> np.ndarray:
         """For each rank, the most of its given range that its tile can cover."""

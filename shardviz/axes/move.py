@@ -158,16 +158,14 @@ def _within(inner: Boxes, outer: Boxes) -> bool:
 
 
 def _scattered(move: Move) -> Sharding | None:
-    """Shardy fuses when the target only slices, and slices first by exactly the reduced axes."""
+    """Shardy fuses when the dims that are only sliced are sliced first by all the reduced axes."""
     source, target = move.source, move.target
     if source.mesh != target.mesh:
         return None
     reduced = in_mesh_order(source.mesh, move.reduced_axes)
     dims, fused = [], 0
     for old, new in zip(source.dims, target.dims, strict=True):
-        added = after(new, old)
-        if added is None:
-            return None
+        added = after(new, old) or ()
         count = next((n for n, axis in enumerate(added) if axis not in reduced), len(added))
         dims.append(merged(old + added[:count]))
         fused += count

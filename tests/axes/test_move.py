@@ -16,6 +16,7 @@ from tests.axes.cases import random_mesh, random_shape, random_sharding, seeds
         ("x=2, y=3", (6,), '[{"x"}]', '[{"y"}]', 6),
         ("x=4", (64,), '[{}], unreduced={"x"}', "[{}]", 4 * 2 * 48),
         ("x=4", (64,), '[{}], unreduced={"x"}', '[{"x"}]', 4 * 48),
+        ("x=2, y=2", (8, 8), '[{"x"}, {}], unreduced={"y"}', '[{}, {"y"}]', 4 * 16 + 4 * 16),
         ("x=1024, y=1024", (2**56,), '[{"x"}]', "[{}]", 2**76 - 2**66),
     ],
 )
@@ -93,9 +94,9 @@ def test_reductions_fuse_where_shardy_fuses_them():
         )
         theirs = shardy.collectives(mesh, [shardy.annotated(shape, partial)], body, shape)
         ours = sv.axes.reshard_plan(shape, partial, target, mesh=mesh).pattern
-        # Shardy may also begin a longer route with a slice, and fuse that; we price the direct one.
-        only_slices = set(theirs) <= {"reduce_scatter", "all_slice"}
-        assert ("reduce-scatter" in ours) == only_slices, (partial, target, theirs)
+        # Shardy may also scatter to a place that it then leaves; we price the direct route.
+        if "reduce-scatter" in ours or not {"collective_permute", "all_to_all"} & set(theirs):
+            assert ("reduce-scatter" in ours) == ("reduce_scatter" in theirs), (partial, target)
         fused += "reduce-scatter" in ours
     assert fused > 10
 
