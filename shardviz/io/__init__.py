@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 from shardviz.io.file import File
 
 if TYPE_CHECKING:
-    from shardviz.io.formats.detection import read_arrays as read_arrays
     from shardviz.io.ids import IdColumn as IdColumn
     from shardviz.io.ids import as_ids as as_ids
     from shardviz.io.inputs import is_rows as is_rows
+    from shardviz.io.inputs import names_files as names_files
     from shardviz.io.inputs import open_rows as open_rows
     from shardviz.io.rows import Rows as Rows
 
@@ -31,8 +31,8 @@ _HOMES = {
     "Rows": "rows",
     "as_ids": "ids",
     "is_rows": "inputs",
+    "names_files": "inputs",
     "open_rows": "inputs",
-    "read_arrays": "formats.detection",
 }
 
 

@@ -59,7 +59,7 @@ def sliceable(values: Any, name: str) -> Any:
         return np.asarray(values)
     if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping):
         return list(values)
-    raise InputError(f"{name} is a {type(values).__name__}. Pass a list, array or tensor of ids.")
+    raise InputError(f"{name} is {values!r:.60}. Pass a list, array or tensor of ids.")
 
 
 def to_arrow(values: Any) -> pa.Array:
@@ -99,6 +99,8 @@ def _from_objects(cells: list[Any]) -> pa.Array:
 
 
 def _number(cell: Any) -> int | None:
+    if is_instance(cell, "torch", "Tensor"):  # it has `__index__`, whatever it holds
+        cell = cell.tolist()
     if cell is None or cell is getattr(sys.modules.get("pandas"), "NA", None):
         return None
     if isinstance(cell, float | np.floating | Decimal):
@@ -109,6 +111,8 @@ def _number(cell: Any) -> int | None:
         if abs(int(cell)) >= EXACT_IN_FLOAT and not isinstance(cell, Decimal):
             raise BadId(cell, LOST_DIGITS)
         return check_range(int(cell))
+    if isinstance(cell, list | tuple):
+        raise BadId(cell, "is itself a list, within a list. Pass the ids alone, or lists of them")
     if isinstance(cell, bool) or not hasattr(cell, "__index__"):
         raise BadId(cell, "is not an integer. Ids must be all integers or all valid text")
     return check_range(operator.index(cell))

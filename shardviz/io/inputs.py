@@ -37,21 +37,31 @@ def _is_table(data: Any) -> bool:
 
 
 def is_rows(data: Any) -> bool:
-    """Whether `open_rows` takes it. A list of strings counts if its first one names a file."""
-    if isinstance(data, list | tuple):
-        if not data or not all(map(_is_path, data)):
-            return False
-        return not isinstance(data[0], str) or _names_files(data[0])
-    return _is_path(data) or isinstance(data, Rows | Mapping) or _is_table(data)
+    """Whether `open_rows` takes it."""
+    return names_files(data) or isinstance(data, Rows | Mapping) or _is_table(data)
+
+
+def names_files(data: Any) -> bool:
+    """Whether this is a path or a list of them. Strings are ids, unless the first names files."""
+    if not isinstance(data, list | tuple):
+        return _is_path(data)
+    if not data or (isinstance(data[0], str) and not _is_path_text(data[0])):
+        return False
+    return all(map(_is_path, data))
 
 
 def _suffixes(name: str) -> set[str]:
     return set(Path(name.lower()).suffixes[-2:])
 
 
-def _names_files(text: str) -> bool:
-    is_file = ("." in text or os.sep in text) and os.path.exists(os.path.expanduser(text))
-    return is_file or bool(_suffixes(text) & {*TABLE_SUFFIXES, ".txt", ".gz"})
+def _is_path_text(text: str) -> bool:
+    has_marks = ("." in text or os.sep in text) and any(map(str.isalnum, text))
+    if not has_marks or "\0" in text:
+        return False
+    if _suffixes(text) & {*TABLE_SUFFIXES, ".txt", ".gz"}:
+        return True
+    path = os.path.expanduser(text)
+    return os.path.exists(path) or any(glob.iglob(path))
 
 
 def open_rows(data: Any) -> Rows:

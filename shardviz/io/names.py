@@ -16,10 +16,11 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
-ID_WORDS = frozenset(
-    words("id ids uid uuid guid key user item asin sku node vertex")
+_ANY_KIND = frozenset(
+    words("id ids uid uuid guid key node vertex")
     + words("src source dst dest destination target from to head tail")
 )
+ID_WORDS = _ANY_KIND | {"user", "item", "asin", "sku"}
 MEASURE_WORDS = frozenset(
     words("time timestamp ts date datetime day hour year month created updated age duration")
     + words("rating ratings score weight weights count price amount dense")
@@ -31,6 +32,16 @@ def names_ids(name: str) -> bool:
     """Whether the name says that its column holds ids."""
     last = (words(name) or [""])[-1]
     return last in ID_WORDS or (last.endswith("id") and last[:-2] in ID_WORDS | {"movie"})
+
+
+def id_kind(name: str) -> set[str]:
+    """The words that say what a column's ids are of.
+
+    >>> id_kind("src_user_id"), id_kind("movieid"), id_kind("node_1")
+    ({'user'}, {'movie'}, set())
+    """
+    found = (word.removesuffix("id") for word in words(name) if word not in _ANY_KIND)
+    return {word for word in found if len(word) > 1} - _ANY_KIND
 
 
 def names_measure(name: str) -> bool:

@@ -79,14 +79,6 @@ class Rows:
             surveyed[name] = replace(column, spelling=spelling, dtype="int64")
         return replace(self, _surveyed=surveyed)
 
-    def as_text(self, columns: Iterable[str] | None = None) -> Self:
-        """Read these columns as strings, whatever they look like, as suits labels."""
-        surveyed = {name: self._column(name) for name in self.columns}
-        for name in self.columns if columns is None else map(self.find, columns):
-            spelling = replace(surveyed[name].spelling, kind="text", listed=False)
-            surveyed[name] = replace(surveyed[name], spelling=spelling, dtype="string")
-        return replace(self, _surveyed=surveyed)
-
     def part(self, index: int, parts: int) -> Self:
         """Rows `count * index // parts` up to `count * (index + 1) // parts`."""
         count = self.count()

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from shardviz import InputError
-from shardviz.io import is_rows, open_rows, read_arrays
+from shardviz.io import is_rows, open_rows
 from tests.io.reading import read, read_lists
 
 USERS = [1, None, 2**53 + 1, 2**64 - 1, 5]
@@ -141,7 +141,6 @@ def test_named_arrays(name, tmp_path):
     else:
         (np.savez if name == "a.npz" else np.savez_compressed)(path, **arrays)
     assert read(path) == {"edge_index.0": EDGES[0].tolist(), "edge_index.1": EDGES[1].tolist()}
-    assert read_arrays(path)["edge_index"].tolist() == EDGES.tolist()
 
 
 class MakesAFolder:

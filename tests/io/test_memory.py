@@ -63,6 +63,8 @@ def test_tensors_are_not_copied():
         ([1, "a"], "all integers or all valid text"),
         ([True, False], "no type for ids"),
         (np.zeros((2, 2, 2), int), "shape"),
+        ([[torch.arange(3), torch.ones(3)]], "within a list"),
+        ([[torch.tensor(1.5)]], "not a whole number"),
         (7, "Pass a list"),
     ],
 )
@@ -94,13 +96,14 @@ def test_strings_are_read_as_numbers_only_when_asked():
     assert read(rows, ["id"]) == {"id": ["007", "12"]}
     numbers = read(rows.as_integers(["id", "hash"]), ["id", "hash"])
     assert numbers == {"id": [7, 12], "hash": [0x68FD1E64, 2**32 - 1]}
-    assert read(open_rows({"id": [1, 2]}).as_text()) == {"id": ["1", "2"]}
     with pytest.raises(InputError, match="'name' holds text"):
         rows.as_integers()
 
 
 def test_lists_of_ids_are_not_taken_for_paths():
-    assert not any(map(is_rows, [["ana", "li"], [1, 2], [], torch.arange(3), pd.Series([1])]))
+    assert not any(
+        map(is_rows, [["ana", "li"], ["/", "."], [1, 2], [], torch.arange(3), pd.Series([1])])
+    )
 
 
 def test_columns_must_be_equally_long():

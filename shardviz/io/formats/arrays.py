@@ -31,10 +31,6 @@ class ArraySource(FileSource):
         self.columns = list(self.lanes)
         self.named = "" not in shapes
 
-    def arrays(self) -> dict[str, Any]:
-        """Every array, whole."""
-        raise NotImplementedError
-
     def pieces(self, lanes: list[Lane], spans: list[tuple[int, int]]) -> Iterator[Sequence[Any]]:
         """For each span of rows, each lane's cells."""
         raise NotImplementedError
@@ -118,13 +114,6 @@ class NumpySource(ArraySource):
         if needed > size or min(stored.shape, default=0) < 0:
             raise EOFError(f"the shape {stored.shape} needs {needed:,} bytes, of {size:,}")
         return stored
-
-    def arrays(self) -> dict[str, Any]:
-        found = {}
-        for key in self.stored:
-            with self.reading(), self._open(key) as file:
-                found[key] = npy.read_array(file, allow_pickle=False)
-        return found
 
     def pieces(self, lanes: list[Lane], spans: list[tuple[int, int]]) -> Iterator[Sequence[Any]]:
         return zip(*(self._lane(lane, spans) for lane in lanes), strict=True)

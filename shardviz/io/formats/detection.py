@@ -2,10 +2,9 @@
 
 import zipfile
 from pathlib import Path
-from typing import Any
 
 from shardviz.errors import InputError
-from shardviz.io.file import File, PathLike
+from shardviz.io.file import File
 from shardviz.io.formats.arrays import ArraySource, NumpySource, TorchSource
 from shardviz.io.formats.columnar import ArrowSource, ParquetSource
 from shardviz.io.formats.delimited import DelimitedSource
@@ -38,13 +37,6 @@ def open_file(path: Path, options: File) -> Source:
     is_object = start[:1] == b"{" and start[1:].lstrip()[:1] in b'"}'
     is_json = options.sep is None and (is_object or (start and _JSON_LINES & set(path.suffixes)))
     return (JsonSource if is_json else DelimitedSource)(path, options, stream)
-
-
-def read_arrays(path: PathLike) -> dict[str, Any] | None:
-    """The arrays of a .npy, .npz or .pt by name ("" for a lone one); None for any other path."""
-    file = Path(path).expanduser()
-    source = _open_arrays(file, File(path), _magic(file)) if file.is_file() else None
-    return source.arrays() if source else None
 
 
 def _magic(path: Path) -> bytes:
