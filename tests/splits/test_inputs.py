@@ -81,6 +81,21 @@ def test_columns_are_named_or_else_the_guess_is_stated():
         analyze(frame, src="usr", dst="item")
 
 
+def test_columns_named_for_two_types_get_a_remark_until_they_are_typed():
+    frame = pd.DataFrame({"userId": [1, 2], "movieId": [2, 3]})
+    assert "one type of node" in message(analyze(frame), "columns-guessed")
+    assert "columns-guessed" not in codes(analyze({BUYS: frame}))
+    assert "columns-guessed" not in codes(analyze(frame.set_axis(["user_a", "user_b"], axis=1)))
+
+
+def test_a_list_of_globs_folders_or_mistyped_files_is_not_taken_for_ids(tmp_path):
+    (tmp_path / "a.csv").write_text("id\n1\n2\n")
+    for path in (tmp_path / "*.csv", tmp_path / "*", tmp_path):
+        assert list(membership(analyze(nodes=[str(path)]))) == [1, 2]
+    with pytest.raises(sv.InputError, match="No file matches"):
+        analyze(nodes=[str(tmp_path / "a.csv"), str(tmp_path / "b.csv")])
+
+
 def test_an_adjacency_list_column():
     frame = pd.DataFrame({"src": [1, 2, 3], "dst": [[4, 5], [], [5]]})
     assert list(membership(analyze(frame))) == [1, 3, 4, 5]

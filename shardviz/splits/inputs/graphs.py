@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shardviz.errors import InputError
-from shardviz.io import as_ids, is_rows
+from shardviz.io import as_ids, is_rows, names_files
 from shardviz.splits.anchors import (
     PLAIN_EDGE,
     EdgeType,
@@ -24,9 +24,9 @@ from shardviz.splits.inputs.tables import (
     Table,
     aligned,
     edge_table,
-    names_files,
     node_table,
     pair_table,
+    untyped,
 )
 
 
@@ -84,6 +84,7 @@ class GraphReader:
         for key, edges in (data if is_typed else {PLAIN_EDGE: data}).items():
             source, relation, target = checked_edge_type(key)
             table = self.edge_table(edges, f"{name}[{key!r}]" if key != PLAIN_EDGE else name)
+            table = table if is_typed else untyped(table)
             listings.append(Listing(table, (source, target), role="edges", relation=relation))
         return listings
 

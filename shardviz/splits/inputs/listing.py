@@ -9,8 +9,9 @@ from itertools import zip_longest
 from typing import Any
 
 from shardviz.errors import InputError
+from shardviz.io import names_files
 from shardviz.runtime import PerRank, Team
-from shardviz.splits.inputs.tables import Table, names_files
+from shardviz.splits.inputs.tables import Table
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from shardviz.errors import InputError
-from shardviz.io import File, IdColumn, Rows, open_rows
+from shardviz.io import IdColumn, Rows, names_files, open_rows
+from shardviz.io.names import id_kind
 from shardviz.splits.ids import Ids, refuse_missing
 
 BATCH_ROWS = 1 << 20
@@ -98,17 +98,6 @@ def aligned(columns: Sequence[IdColumn]) -> Batch:
     return Batch(spread, len(entries), missing, row_of)
 
 
-def names_files(data: Any) -> bool:
-    if isinstance(data, list | tuple) and len(data):
-        return all(isinstance(one, os.PathLike | File) or _is_path_text(one) for one in data)
-    return isinstance(data, str | os.PathLike | File)
-
-
-def _is_path_text(value: Any) -> bool:
-    """Strings in a list are ids, unless they name files."""
-    return isinstance(value, str) and "." in value and os.path.isfile(os.path.expanduser(value))
-
-
 def with_columns(data: Any, rows: Rows, names: list[str], guess: str = "") -> StreamedTable:
     return StreamedTable(rows.select(list(dict.fromkeys(names))), names, names_files(data), guess)
 
@@ -160,6 +149,20 @@ def edge_table(data: Any, src: str | None, dst: str | None) -> StreamedTable:
         )
     guess = f"Read edges from the columns {found[0]!r} and {found[1]!r}; src= and dst= name others."
     return with_columns(data, rows, found[:2], guess if len(found) > 2 else "")
+
+
+def untyped(edges: Table) -> Table:
+    """Edges between nodes of one type, with a remark if their columns are named for two."""
+    if isinstance(edges, MemoryTable):
+        return edges
+    src, dst = edges.names
+    if not (id_kind(src) and id_kind(dst)) or id_kind(src) & id_kind(dst):
+        return edges
+    remark = (
+        f"{src!r} and {dst!r} are read as one type of node, so an id in both is one node. If they "
+        f"are two types, pass the edges as {{({src!r}, 'to', {dst!r}): ...}}, or use --edge-type."
+    )
+    return replace(edges, guess=f"{edges.guess} {remark}".strip())
 
 
 def pair_table(data: Any, name: str) -> StreamedTable:
