@@ -3,6 +3,8 @@
 import difflib
 import itertools
 from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
 
 
 class ShardvizError(Exception):
@@ -34,6 +36,19 @@ def unknown(what: str, value: object, known: Iterable[object]) -> InputError:
     rest = f" and {len(names) - 20} more" if len(names) > 20 else ""
     choices = f"Choose from {listed}{rest}." if names else "There are none to choose from."
     return InputError(f"Unknown {what} {value!r}.{hint} {choices}")
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
+    """`value` as an int, if it is a whole number in the range."""
+    if not is_whole(value) or not least <= value <= most:
+        raise InputError(
+            f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}."
+        )
+    return int(value)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -146,7 +146,7 @@ class Report:
         """What changes from this report to `other`."""
         if getattr(other, "kind", None) != self.kind:
             raise InputError(
-                f"Cannot compare a {type(self).__name__} with a {type(other).__name__}. "
+                f"Cannot compare {type(self).__name__} with {type(other).__name__}. "
                 "Pass another report of the same kind."
             )
         return self._compare(other)

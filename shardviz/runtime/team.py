@@ -4,9 +4,10 @@ import contextlib
 import numbers
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from shardviz.errors import InputError
+from shardviz.errors import InputError, whole
 from shardviz.runtime.cluster import Cluster
 from shardviz.runtime.kept import kept_cluster
 from shardviz.runtime.options import checked_size
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Ranks: TypeAlias = "int | Cluster | ProcessGroup | None"
 Work: TypeAlias = Callable[..., Any]
 Shares: TypeAlias = Sequence[Any] | None
+LARGEST_WORLD = 2**16  # that can be asked about: kernels hold a rank in 16 bits
 
 
 class Team:
@@ -35,6 +37,14 @@ class Team:
         from shardviz.report import Origin
 
         return Origin(True, self.size, *self._backend_and_device())
+
+    def world_size(self, asked: Any) -> int:
+        """What `world_size=` means: by default, the ranks that work."""
+        return self.size if asked is None else whole("world_size", asked, 1, LARGEST_WORLD)
+
+    def origin_for(self, world_size: int) -> "Origin":
+        """Numbers for any world but this team's own are computed."""
+        return replace(self.origin, measured=world_size == self.size, ranks=world_size)
 
     def deal(self, data: Any, part: Callable[[Any, int, int], Any]) -> list[Any]:
         """The shares for `run`, by rank: a PerRank's items, or else `part(data, rank, size)`."""

@@ -1,6 +1,5 @@
 """Splitting a graph on ranks, and checking that they agree."""
 
-from dataclasses import replace
 from typing import Any
 
 from shardviz.report import Source
@@ -60,6 +59,5 @@ def analyze(
     arguments = dict(locals())
     job = prepare(arguments)
     facts, frames = tally(job.run(on_rank.survey, label="Splitting nodes"), job.study, batch_size)
-    world = job.study.partition.world_size
-    origin = replace(job.team.origin, measured=world == job.team.size, ranks=world)
+    origin = job.team.origin_for(job.study.partition.world_size)
     return SplitReport(facts, frames, origin, Source(analyze, arguments))

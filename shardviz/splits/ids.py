@@ -43,7 +43,9 @@ class Ids:
         column = as_ids(values, name)
         refuse_missing(column.missing, name)
         if column.lengths is not None:
-            raise InputError(f"{name} holds lists, but must be a flat list of ids.")
+            raise InputError(
+                f"{name} holds lists. Pass flat ids; or, to audit edges, tuples or 2 × E."
+            )
         ids = cls.of_column(column)
         on_device = isinstance(values, torch.Tensor)
         return cls(ids.values.to(values.device), ids.unsigned) if on_device else ids

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardviz.errors import InputError, unknown
+from shardviz.errors import InputError, unknown, whole
 from shardviz.runtime import PerRank, Team, team_for
 from shardviz.splits.anchors import anchored_ends
 from shardviz.splits.ids import Ids
@@ -18,7 +18,7 @@ from shardviz.splits.inputs.graphs import GraphReader, attribute_labels, node_va
 from shardviz.splits.inputs.listing import Piece, Read, deal_all, lifted
 from shardviz.splits.inputs.partition import Partition
 from shardviz.splits.on_rank.reading import Study
-from shardviz.splits.rule import Rule, check_count
+from shardviz.splits.rule import Rule
 
 DTYPES = ("int32", "int64")
 
@@ -66,11 +66,10 @@ def _is_graph(data: Any) -> bool:
 
 def _study(given: Mapping[str, Any], team: Team) -> Study:
     rule = Rule(*(given[name] for name in ("method", "val", "test", "hash", "seed")))
-    check_count("world_size", given["world_size"])
-    check_count("batch_size", given["batch_size"])
-    partition = Partition.of(
-        int(given["world_size"] or team.size), given["deal"], given["partition"]
-    )
+    if given["batch_size"] is not None:
+        whole("batch_size", given["batch_size"])
+    world_size = team.world_size(given["world_size"])
+    partition = Partition.of(world_size, given["deal"], given["partition"])
     return Study(rule, partition, _dtype_name(given["dtype"]), _focus(given["focus"]))
 
 
@@ -80,6 +79,16 @@ def _check_inputs(
     if edges is None and nodes is None:
         raise InputError("There is nothing to split. Pass edges= or nodes=.")
     anchored_ends(reader.anchor)
+    if nodes is None and reader.column is not None:
+        raise InputError(
+            "column= names a column of nodes, but only edges were given. Pass the table as nodes=, "
+            "or name the edges' columns with src= and dst=."
+        )
+    if edges is None and (reader.src is not None or reader.dst is not None):
+        raise InputError(
+            "src= and dst= name columns of edges, but only nodes were given. Pass the table as "
+            "edges=, or name the nodes' column with column=."
+        )
     if nodes is not None and (reader.anchor != "both" or reader.supervision is not None):
         raise InputError(
             "anchor= and supervision= choose nodes from edges, but nodes= already lists them. "

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from shardviz.display import counted
-from shardviz.errors import InputError, unknown
+from shardviz.errors import InputError, unknown, whole
 from shardviz.report import Finding, PathLike, Report
 from shardviz.splits import frames, on_rank
 from shardviz.splits.comparison import compare_splits
@@ -18,7 +18,7 @@ from shardviz.splits.findings import split_findings
 from shardviz.splits.ids import MOST_COUNTED
 from shardviz.splits.lookup import locate
 from shardviz.splits.preparation import Job, prepare
-from shardviz.splits.rule import SPLITS, check_count
+from shardviz.splits.rule import SPLITS
 
 
 class SplitReport(Report):
@@ -131,7 +131,7 @@ class SplitReport(Report):
         709
         """
         name = self._node_type(type)
-        check_count("num_nodes", num_nodes)
+        num_nodes = None if num_nodes is None else whole("num_nodes", num_nodes, 1, MOST_COUNTED)
         if self._facts["types"][name]["form"] == "string":
             raise InputError(
                 "A mask is indexed by id, and these ids are strings. Use membership()."

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from shardviz.errors import InputError, unknown
+from shardviz.errors import InputError, is_whole, unknown
 
 SPLITS = ("train", "val", "test")
 METHODS = ("gigl", "sorted", "stable")
@@ -105,16 +105,6 @@ class Rule:
     def stable_thresholds(self) -> Thresholds:
         starts = (int((1 - self.test - self.val) * HASH_END), int((1 - self.test) * HASH_END))
         return Thresholds(*(max(0, start) if start < HASH_END else None for start in starts))
-
-
-def is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def check_count(name: str, value: Any) -> None:
-    """Refuse an option that is neither left out nor a positive whole number."""
-    if value is not None and not (is_whole(value) and value >= 1):
-        raise InputError(f"{name}={value!r} will not do: pass a whole number of at least 1.")
 
 
 def _fraction(name: str, value: Any) -> float:

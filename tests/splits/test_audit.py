@@ -16,6 +16,7 @@ from tests.splits.helpers import INT64, codes, message, sweep
 FRAME, _ = sv.datasets.community_graph(300)
 EDGES = torch.tensor(FRAME.to_numpy().T)
 BUYS = ("user", "buys", "item")
+USER_ITEM = pd.DataFrame({"user": [1], "item": [2]})
 NAMES = ("train", "valid", "holdout")
 NODE = st.integers(0, 4) | st.sampled_from([2**63 - 1, -(2**63)])
 PAIRS = st.lists(st.tuples(NODE, NODE), max_size=8)
@@ -126,6 +127,11 @@ def test_files_and_tables_with_a_split_column(tmp_path):
     assert audit(table).conflicts["splits"].tolist() == [["x", "y"]]
 
 
+def test_what_split_nodes_gives():
+    report = audit(sv.splits.split_nodes(torch.arange(7624)))
+    assert report.totals == {"train": 6197, "val": 718, "test": 709}
+
+
 def test_many_folds():
     report = audit({fold: [fold, 100 + fold % 11] for fold in range(12)})
     assert report.overlaps[["splits", "items"]].to_numpy().tolist() == [[["0", "11"], 1]]
@@ -208,6 +214,9 @@ def test_random_node_split(pyg):
         ({"a": [1, None]}, {}, "missing"),
         ({"a": torch.zeros(5, 2).long()}, {}, "transpose"),
         ({"a": torch.zeros(5, 2).bool()}, {}, "of several folds"),
+        ({"a": torch.arange(99) % 2}, {}, "looks like a mask"),
+        ({"a": pd.Series([1.0, 0.0] * 9)}, {}, "looks like a mask"),
+        ({"a": USER_ITEM, "b": USER_ITEM[["item", "user"]]}, {}, "in different orders"),
         ({"a": [1]}, {"negatives": [(1, 2)]}, "these splits hold nodes"),
         ({"a": [1]}, {"nodes": 10**15}, "counts out over"),
         ({"a": iter([1])}, {}, "only once"),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardviz.errors import InputError
+from shardviz.errors import InputError, whole
 from shardviz.report import Source
 from shardviz.runtime import PerRank, Ranks, team_for
 from shardviz.splits.audits import on_rank
@@ -11,7 +11,6 @@ from shardviz.splits.audits.report import AuditReport
 from shardviz.splits.audits.tally import tally
 from shardviz.splits.inputs.listing import deal_all, lifted
 from shardviz.splits.preparation import label_reads
-from shardviz.splits.rule import check_count
 
 
 def audit(
@@ -37,8 +36,9 @@ def audit(
 
     Args:
         splits: a dict from each split's name to its ids, mask, edges or file, or to a dict of these
-            by type; a table with a "split" column; a PyG graph with masks; or the three graphs of
-            PyG's `RandomLinkSplit`. Wrap it, or each split, in `PerRank` to say what each rank has.
+            by type; a table with a "split" column; a PyG graph with masks; or (train, val, test),
+            as `split_nodes` and PyG's `RandomLinkSplit` give them. Wrap it, or each split, in
+            `PerRank` to say what each rank has.
         undirected: whether an edge and its reverse are one edge.
         nodes: all the graph's nodes, or their number, to find those in no split.
         edges: all the graph's edges, to check negatives against. Their ends count as `nodes`.
@@ -49,7 +49,7 @@ def audit(
     splits, nodes, edges, negatives, labels = map(lifted, (splits, nodes, edges, negatives, labels))
     team = team_for(ranks, splits, nodes, edges, negatives, labels)
     with team.checking():
-        check_count("batch_size", batch_size)
+        batch_size = None if batch_size is None else whole("batch_size", batch_size)
         if undirected not in (True, False):
             raise InputError(f"undirected={undirected!r} will not do: pass True or False.")
         reader = AuditReader(column, src, dst)
@@ -59,7 +59,7 @@ def audit(
     results = team.run(on_rank.inspect, shares, bool(undirected), label="Auditing splits")
     options = {
         "undirected": bool(undirected),
-        "batch_size": batch_size and int(batch_size),
+        "batch_size": batch_size,
         "is_divided": team.in_job or isinstance(splits, PerRank),
     }
     facts, frames = tally(results)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardviz.errors import InputError
+from shardviz.errors import InputError, is_whole, whole
 from shardviz.io import open_rows
 from shardviz.splits.anchors import EdgeType
 from shardviz.splits.ids import NODE, is_edge_type, is_pairs, is_row
@@ -19,17 +19,18 @@ from shardviz.splits.inputs import libraries
 from shardviz.splits.inputs.graphs import GraphReader, checked_node_type, is_table
 from shardviz.splits.inputs.listing import Listing
 from shardviz.splits.inputs.tables import StreamedTable, holds_edges, with_columns
-from shardviz.splits.rule import SPLITS, check_count, is_whole
+from shardviz.splits.rule import SPLITS
 
 MASKED_SPLITS = ("train", "val", "valid", "test")
 SPLIT_COLUMN, TYPE_COLUMN = "split", "type"
+LEAST_NUMERIC_MASK = 16  # fewer zeros and ones may well be ids
 REVERSE_PREFIX = "rev_"  # of the relations that PyG's ToUndirected adds
 
 
 @dataclass(frozen=True)
 class AuditReader(GraphReader):
     def splits(self, data: Any) -> list[Listing]:
-        if isinstance(data, list | tuple) and len(data) == 3 and all(map(libraries.is_pyg, data)):
+        if isinstance(data, list | tuple) and len(data) == 3 and all(map(_is_one_split, data)):
             data = dict(zip(SPLITS, data, strict=True))
         if libraries.is_pyg(data):
             return self._masked_graph(data)
@@ -39,13 +40,15 @@ class AuditReader(GraphReader):
             raise InputError(
                 f"This {type(data).__name__} names no splits. Pass a dict such as "
                 "{'train': ..., 'test': ...}, a table with a 'split' column, a PyG graph with "
-                "masks, or what PyG's RandomLinkSplit returns."
+                "masks, or what split_nodes or PyG's RandomLinkSplit returns."
             )
-        return [
+        listings = [
             replace(listing, split=str(name))
             for name, items in data.items()
             for listing in self._items(items, f"The split {name!r}") or self._items([], "")
         ]
+        _refuse_swapped_columns(listings)
+        return listings
 
     def negatives(self, data: Any) -> list[Listing]:
         is_by_split = isinstance(data, Mapping) and not any(map(is_edge_type, data))
@@ -84,6 +87,11 @@ class AuditReader(GraphReader):
 
     def _node_items(self, data: Any, node_type: str, name: str, ids: Any = None) -> list[Listing]:
         """A list of nodes, or a mask over `ids`: by default its index, or else its positions."""
+        if _is_numeric_mask(data):
+            raise InputError(
+                f"{name} holds only 0 and 1, so it looks like a mask and not like node ids. "
+                "Pass it as booleans, such as mask != 0."
+            )
         if not _is_mask(data):
             return _as("items", self.nodes({node_type: data}, name))
         mask = np.asarray(data.cpu() if isinstance(data, torch.Tensor) else data)
@@ -151,11 +159,27 @@ def _as(role: str, listings: list[Listing]) -> list[Listing]:
     return [replace(listing, role=role) for listing in listings]
 
 
+def _is_one_split(data: Any) -> bool:
+    return libraries.is_pyg(data) or bool(getattr(data, "shape", ()))
+
+
+def _refuse_swapped_columns(listings: list[Listing]) -> None:
+    """Ends that are taken by position would not meet, and so hide every leak."""
+    ends = {
+        (one.types, one.relation, *one.table.names)
+        for one in listings
+        if isinstance(one.table, StreamedTable) and len(one.types) == 2
+    }
+    for types, relation, src, dst in sorted(ends):
+        if src != dst and (types, relation, dst, src) in ends:
+            raise InputError(
+                f"The splits have the columns {src!r} and {dst!r} in different orders. "
+                "Name the edges' ends with src= and dst=."
+            )
+
+
 def _counted_out(nodes: Any) -> Any:
-    if not is_whole(nodes):
-        return nodes
-    check_count("nodes", nodes)
-    return range(nodes)
+    return range(whole("nodes", nodes)) if is_whole(nodes) else nodes
 
 
 def _is_mask(data: Any) -> bool:
@@ -163,6 +187,14 @@ def _is_mask(data: Any) -> bool:
         return len(data) > 0 and isinstance(data[0], bool | np.bool_)
     dtype = str(getattr(data, "dtype", ""))
     return "bool" in dtype or (dtype.endswith("uint8") and not (data > 1).any())  # as DGL has them
+
+
+def _is_numeric_mask(data: Any) -> bool:
+    if getattr(data, "ndim", 0) != 1 or len(data) < LEAST_NUMERIC_MASK or _is_mask(data):
+        return False
+    first = getattr(data, "iloc", data)[:LEAST_NUMERIC_MASK].tolist()
+    is_bits = all(isinstance(one, int | float) and one in (0, 1) for one in first)
+    return is_bits and bool(((data == 0) | (data == 1)).all())
 
 
 def _supervision(store: Any) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from shardviz.splits.inputs.listing import Listing
 from shardviz.splits.inputs.tables import Batch
 
 DEALS = ("slices", "src", "dst")
-MOST_RANKS = 2**16
 
 Book = dict[str, tuple[Tensor, Tensor]]  # by node type: ascending keys, and the rank of each
 
@@ -31,8 +30,6 @@ class Partition:
 
     @classmethod
     def of(cls, world_size: int, deal: str | None, partition: Any) -> Partition:
-        if world_size > MOST_RANKS:
-            raise InputError(f"world_size={world_size:,} is past the limit of {MOST_RANKS:,}.")
         if deal is None:
             deal = "slices" if partition is None else "dst"
         if not isinstance(deal, str) or deal not in DEALS:
