@@ -72,6 +72,9 @@ def _described(text: str) -> dict[str, Any]:
             "userId=1000,kind=virtual,buckets=10."
         )
     (name, rows), *others = pairs
+    keys = ["name", "rows", *(key for key, _ in others)]
+    if len(set(keys)) < len(keys):
+        raise InputError(f"--table {text!r} gives a value twice. Give each once.")
     return {"name": name, "rows": rows, **dict(others)}
 
 

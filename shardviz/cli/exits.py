@@ -10,7 +10,10 @@ from shardviz.cli.text import say
 from shardviz.errors import InputError, ShardvizError
 
 REACHED, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130
-_CURES = "sep|header|skip_lines|encoding|ids|missing|thousands|tables|world_size|timeout"
+_CURES = (
+    "sep|header|skip_lines|encoding|ids|missing|thousands|tables|world_size|timeout"
+    "|nodes|column|src|dst"
+)
 
 
 class Commands(click.Group):

@@ -1,6 +1,8 @@
 """What every command does with its reports: print them, write them, and judge them."""
 
 import functools
+import glob
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -139,7 +141,15 @@ def _keep_inputs() -> None:
         value = context.params.get(str(param.name))
         if isinstance(param.type, click.Path) and value:
             paths = value if isinstance(value, tuple) else [value]
+            if not isinstance(param.type, Target):
+                paths = [match for path in paths for match in _meanings(path)]
             named += [(param, Path(path).expanduser().resolve()) for path in paths]
     for param, path in named:
         if isinstance(param.type, Target) and sum(path == other for _, other in named) > 1:
             raise InputError(f"{param.opts[0]} would write over {path}. Choose another path.")
+
+
+def _meanings(text: str) -> list[str]:
+    """The paths that an input may stand for, be it a glob or an audit's NAME=PATH."""
+    texts = [os.path.expanduser(one) for one in (text, text.partition("=")[2]) if one]
+    return [path for one in texts for path in (one, *glob.glob(one, recursive=True))]

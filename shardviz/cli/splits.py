@@ -30,9 +30,22 @@ def _input(flag: str, help: str) -> Any:
     return click.option(flag, multiple=True, type=options.INPUT, help=help)
 
 
+def _edge_type(context: click.Context, param: click.Parameter, text: str | None) -> Any:
+    names = () if text is None else tuple(name.strip() for name in text.split(","))
+    if names and (len(names) != 3 or not all(names)):
+        raise click.BadParameter(f"{text!r} is not three names, such as user,rates,movie.")
+    return names
+
+
 _shared = options.options(
     click.option("--src", metavar="COLUMN", help="The column of the edges' sources."),
     click.option("--dst", metavar="COLUMN", help="The column of their destinations."),
+    click.option(
+        "--edge-type",
+        callback=_edge_type,
+        metavar="user,rates,movie",
+        help="For edges that join two types of node.",
+    ),
     click.option("--column", metavar="COLUMN", help="The column of nodes."),
     _input("--labels", "A table of each node and its class."),
     click.option("--batch-size", type=int, metavar="N", help="Check that ranks take equal steps."),
@@ -40,9 +53,15 @@ _shared = options.options(
 )
 
 
+def _typed(edges: Any, edge_type: tuple[str, ...]) -> Any:
+    return {edge_type: edges} if edges and edge_type else edges
+
+
 def _arguments(given: dict[str, Any], files: options.Opener) -> dict[str, Any]:
-    inputs = given.keys() & {"edges", "nodes", "labels", "partition", "negatives"}
-    return options.stated(given | {name: files(given[name]) for name in inputs})
+    opened = {name: files(given[name]) for name in given.keys() & {"nodes", "labels", "partition"}}
+    for name in given.keys() & {"edges", "negatives"}:
+        opened[name] = _typed(files(given[name]), given["edge_type"])
+    return options.stated(given | opened | {"edge_type": None})
 
 
 @click.command("splits", epilog=EXAMPLES, short_help="Whether ranks agree on every node's split.")
@@ -51,7 +70,7 @@ def _arguments(given: dict[str, Any], files: options.Opener) -> dict[str, Any]:
 @click.option("--val", type=float, metavar="SHARE", help="Of the nodes.  [default: 0.1]")
 @click.option("--test", type=float, metavar="SHARE", help="Of the nodes.  [default: 0.1]")
 @click.option("--method", help="gigl, sorted or stable.  [default: gigl]")
-@click.option("--seed", type=int, help="Of the hash.  [default: 0]")
+@click.option("--seed", type=int, help="Of the stable method.  [default: 0]")
 @click.option("--anchor", help="Which ends are split: both, src or dst.  [default: both]")
 @click.option("--dtype", help="int32 or int64, as the training job holds its ids.")
 @click.option("--deal", help="Which rank gets a row: slices, src or dst.")
@@ -91,7 +110,10 @@ def audit(output: Output, files: options.Opener, splits: tuple[str, ...], **give
     """
     named = _by_name(splits)
     is_lone = len(splits) == 1 and [*named.values()] == [[*splits]]
-    data = files(splits) if is_lone else {name: files(paths) for name, paths in named.items()}
+    if is_lone and given["edge_type"]:
+        raise click.UsageError("--edge-type needs a path for each split.")
+    by_name = {name: _typed(files(paths), given["edge_type"]) for name, paths in named.items()}
+    data = files(splits) if is_lone else by_name
     output.deliver([sv.splits.audit(data, **_arguments(given, files))])
 
 

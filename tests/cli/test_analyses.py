@@ -104,6 +104,15 @@ def test_splits_gives_gigls_totals_and_audit_reads_what_it_writes(shardviz, colu
     assert sv.load("report").totals == {"train": 3812, "val": 0, "test": 0}
 
 
+def test_an_edge_type_keeps_users_and_items_apart(shardviz):
+    assert "each of 11 nodes" in shardviz("splits log.csv").stdout
+    assert "each of 15 nodes" in shardviz("splits log.csv --edge-type user,buys,item").stdout
+    Path("test.csv").write_text("user,item\n3,4\n")
+    line = "audit log.csv test.csv --undirected --fail-on error"
+    shardviz(line, status=1)
+    shardviz(f"{line} --edge-type user,buys,item")
+
+
 def test_audit_names_splits_by_file_or_as_told(shardviz, column):
     Path("day=1").mkdir()
     Path("day=1/train.csv").write_text("src,dst\n1,2\n2,3\n")
