@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from shardviz.axes import move as moves
-from shardviz.axes.forms import array_layout, as_mesh, as_rule, own_mesh, sharding_for
+from shardviz.axes.forms import array_layout, as_mesh, as_rule, moved_to, own_mesh, sharding_for
 from shardviz.axes.limits import shown
-from shardviz.axes.mesh import Mesh
+from shardviz.axes.mesh import Mesh, all_axes
 from shardviz.axes.pieces import axes_text
 from shardviz.axes.plan import Plan
 from shardviz.axes.problem import Assignment, Problem
@@ -67,7 +67,7 @@ def resolve(
 
 
 def reshard_plan(
-    shape: Sequence[int], source: Any, target: Any, *, mesh: Any = None, dtype: Any = "float32"
+    shape: Any, source: Any, target: Any, *, mesh: Any = None, dtype: Any = None
 ) -> Reshard:
     """The least traffic that takes a tensor from one sharding to another.
 
@@ -75,10 +75,12 @@ def reshard_plan(
     >>> move.pattern, move.moved_bytes
     ('all-to-all', 192)
     """
-    shape = as_shape(shape)
+    shape, dtype = as_shape(shape), _dtype_of(shape, dtype)
     on = own_mesh(source, target) if mesh is None else as_mesh(mesh)
     ends = _read("the source", shape, source, on), _read("the target", shape, target, on)
-    move = moves.checked(moves.Move(shape, *ends, as_dtype(dtype)))
+    if on is not None and all(_differs(end.mesh, on) for end in ends):
+        ends = moved_to(on, shape, ends[0]), moved_to(on, shape, ends[1])
+    move = moves.checked(moves.Move(shape, *ends, dtype))
     arguments = {"shape": shape, "source": source, "target": target, "mesh": mesh, "dtype": dtype}
     return Reshard(move, Source(reshard_plan, arguments))
 
@@ -93,16 +95,28 @@ def tiles(array: Any, sharding: Any = None, *, mesh: Any = None, dtype: Any = No
     """
     shape = as_shape(array)
     if sharding is None and (layout := array_layout(array)):
-        sharding, mesh = layout
+        sharding = sharding_for(shape, layout[0], as_mesh(layout[1]))
+        mesh = sharding.mesh if mesh is None else mesh
     elif sharding is None and mesh is None:
         raise InputError(
             f"A {type(array).__name__} does not say how it is sharded. Pass a DTensor or a "
             'jax.Array, or add a sharding, as in tiles((8, 8), ("x", None), mesh={"x": 4}).'
         )
-    dtype = as_dtype(getattr(array, "dtype", "float32") if dtype is None else dtype)
-    given = sharding_for(shape, sharding, None if mesh is None else as_mesh(mesh))
+    dtype, on = _dtype_of(array, dtype), None if mesh is None else as_mesh(mesh)
+    given = sharding_for(shape, sharding, on)
+    if on is not None and _differs(given.mesh, on):
+        given = moved_to(on, shape, given)
     arguments = {"array": shape, "sharding": sharding, "mesh": mesh, "dtype": dtype}
     return Tiles(shape, given, dtype, Source(tiles, arguments))
+
+
+def _dtype_of(array: Any, dtype: Any) -> str:
+    return as_dtype(getattr(array, "dtype", "float32") if dtype is None else dtype)
+
+
+def _differs(mesh: Mesh, other: Mesh) -> bool:
+    """Whether two meshes differ in more than the order of their devices."""
+    return mesh is not other and all_axes(mesh) != all_axes(other)
 
 
 def _named(rule: Rule, op: str | None) -> Rule:
@@ -148,7 +162,8 @@ def _problem(
 ) -> Problem:
     on = own_mesh(*values) if mesh is None else as_mesh(mesh)
     names = tensor_names(rule)
-    given = tuple(_read(*tensor, on) for tensor in zip(names, shapes, values, strict=True))
+    tensors = zip(names, shapes, values, strict=True)
+    given = tuple(_read(*tensor, on, moving=mesh is not None) for tensor in tensors)
     if any(value is None for value in values):
         given = _in_one_notation(given, values)
     if isinstance(dtype, list | tuple):
@@ -158,9 +173,15 @@ def _problem(
     return Problem(rule, _common_mesh(names, given, on or given[0].mesh), given, shapes, dtypes)
 
 
-def _read(name: str, shape: Shape, value: Any, mesh: Mesh | None) -> Sharding:
+def _read(
+    name: str, shape: Shape, value: Any, mesh: Mesh | None, *, moving: bool = False
+) -> Sharding:
+    """`moving` puts an object from another mesh on this one. Text that names a mesh stays."""
     try:
-        return sharding_for(shape, value, mesh)
+        sharding = sharding_for(shape, value, mesh)
+        if moving and mesh and not isinstance(value, str) and _differs(sharding.mesh, mesh):
+            return moved_to(mesh, shape, sharding)
+        return sharding
     except InputError as error:
         raise InputError(f"In {name}: {error}") from None
 
@@ -177,7 +198,7 @@ def _common_mesh(names: list[str], given: tuple[Sharding, ...], mesh: Mesh) -> M
     if all(sharding.mesh == mesh for sharding in given):
         return mesh
     for name, sharding in zip(names, given, strict=True):
-        if list(sharding.mesh.shape.items()) != list(mesh.shape.items()):
+        if _differs(sharding.mesh, mesh):
             raise InputError(
                 f"The op is on the mesh {mesh.shape}, but {name} is on {sharding.mesh.shape}. "
                 "Put all on one mesh; reshard_plan prices a move from one mesh to another."

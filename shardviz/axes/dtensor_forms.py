@@ -3,17 +3,35 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardviz.axes.boxes import boxes_of
+from shardviz.axes.limits import shown
 from shardviz.axes.mesh import Mesh, all_axes
 from shardviz.axes.pieces import Axes, Axis, ways
 from shardviz.axes.shapes import as_shape, check_ndim
 from shardviz.axes.sharding import Sharding, checked, laid_out
 from shardviz.axes.tuple_forms import check_whole_axes, needs_mesh
 from shardviz.errors import InputError
+
+
+class Placement(NamedTuple):
+    """One of DTensor's, with no need of torch. It prints as the call that makes it."""
+
+    kind: str  # the name of torch's class
+    dim: int = 0
+    split_factor: int = 1
+
+    def arguments(self) -> tuple[tuple[int, ...], dict[str, int]]:
+        options = {"split_factor": self.split_factor} if self.kind == "_StridedShard" else {}
+        return (self.dim,) if self.kind.endswith("Shard") else (), options
+
+    def __repr__(self) -> str:
+        args, options = self.arguments()
+        written = [*map(str, args), *(f"{name}={value}" for name, value in options.items())]
+        return f"{self.kind}({', '.join(written)})"
 
 
 def _is_torch(value: object, module: str, kind: str) -> bool:
@@ -39,10 +57,28 @@ def from_device_mesh(mesh: Any) -> Mesh:
     return Mesh(shape, device_ids=mesh.mesh.flatten().tolist())
 
 
-def from_placements(placements: Sequence[Any], mesh: Mesh | None, ndim: int | None) -> Sharding:
+def as_placement(value: Any) -> Placement:
+    if not is_placement(value):
+        raise InputError(f"{shown(value)} is among placements, but is none. Write Replicate().")
+    if value.is_replicate():
+        return Placement("Replicate")
+    if not value.is_partial():
+        split = getattr(value, "split_factor", 1)
+        return Placement("Shard" if split == 1 else "_StridedShard", value.dim, split)
+    if value.reduce_op != "sum":
+        raise InputError(
+            f"{value!r} cannot be expressed: an unreduced axis is a pending sum. "
+            "Partial() holds and moves the same bytes."
+        )
+    return Placement("Partial")
+
+
+def from_placements(
+    placements: Sequence[Placement], mesh: Mesh | None, ndim: int | None
+) -> Sharding:
     mesh = needs_mesh(mesh)
     axes = all_axes(mesh)
-    if len(placements) != len(axes) or not all(map(is_placement, placements)):
+    if len(placements) != len(axes):
         raise InputError(
             f"The mesh has {len(axes)} axes, so it takes {len(axes)} placements, one for each; "
             f"got {list(placements)}."
@@ -53,26 +89,17 @@ def from_placements(placements: Sequence[Any], mesh: Mesh | None, ndim: int | No
     unreduced: Axes = ()
     # A strided shard's place in its dim depends on the shards that come later in the mesh.
     for axis, placement in reversed(list(zip(axes, placements, strict=True))):
-        if placement.is_partial():
-            _check_sum(placement)
+        if placement.kind == "Partial":
             unreduced = (axis, *unreduced)
-        elif not placement.is_replicate():
+        elif placement.kind != "Replicate":
             if not -ndim <= placement.dim < ndim:
                 raise InputError(f"{placement!r} names a dim that a {ndim}-dim tensor lacks.")
             dims[placement.dim] = _inserted(dims[placement.dim], axis, placement)
     return checked(replace(laid_out(mesh, tuple(dims), unreduced, True), _notation="dtensor"))
 
 
-def _check_sum(placement: Any) -> None:
-    if placement.reduce_op != "sum":
-        raise InputError(
-            f"{placement!r} cannot be expressed: an unreduced axis is a pending sum. "
-            "Partial() holds and moves the same bytes."
-        )
-
-
-def _inserted(later: Axes, axis: Axis, placement: Any) -> Axes:
-    split = getattr(placement, "split_factor", 1)
+def _inserted(later: Axes, axis: Axis, placement: Placement) -> Axes:
+    split = placement.split_factor
     for position in range(len(later) + 1):
         if ways(later[:position]) == split:
             return (*later[:position], axis, *later[position:])
@@ -95,34 +122,28 @@ def check_no_stripes(sharding: Sharding, shape: Sequence[int]) -> None:
             )
 
 
-def _placements(sharding: Sharding) -> list[tuple[str, tuple[int, ...], dict[str, int]]]:
-    """For each mesh axis, the class of its placement and the arguments."""
+def _placements(sharding: Sharding) -> list[Placement]:
     check_whole_axes(sharding, "A DTensor placement")
     if sharding.open_dims:
         raise InputError(f"DTensor has no open dims. Remove each ? from {sharding}.")
     order = all_axes(sharding.mesh)
-    found: dict[Axis, Any] = dict.fromkeys(order, ("Replicate", (), {}))
-    found.update(dict.fromkeys(sharding.unreduced, ("Partial", (), {})))
+    found = dict.fromkeys(order, Placement("Replicate"))
+    found.update(dict.fromkeys(sharding.unreduced, Placement("Partial")))
     for dim, axes in enumerate(sharding.dims):
         for position, axis in enumerate(axes):
             split = ways(a for a in axes[:position] if order.index(a) > order.index(axis))
-            strided = ("_StridedShard", (dim,), {"split_factor": split})
-            found[axis] = strided if split > 1 else ("Shard", (dim,), {})
+            found[axis] = Placement("_StridedShard" if split > 1 else "Shard", dim, split)
     return list(found.values())
 
 
 def placements_text(sharding: Sharding) -> str:
-    calls = [
-        f"{kind}({', '.join([*map(str, args), *(f'{k}={v}' for k, v in options.items())])})"
-        for kind, args, options in _placements(sharding)
-    ]
-    return f"[{', '.join(calls)}]"
+    return str(_placements(sharding))
 
 
 def to_placements(sharding: Sharding, shape: Any) -> tuple[Any, ...]:
     from torch.distributed.tensor import placement_types
 
-    calls = _placements(sharding)
+    calls = [(one.kind, *one.arguments()) for one in _placements(sharding)]
     if shape is not None:
         _check_same_cuts(sharding, as_shape(shape))
     return tuple(getattr(placement_types, kind)(*args, **options) for kind, args, options in calls)

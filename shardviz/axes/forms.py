@@ -1,6 +1,7 @@
 """Meshes, shardings and rules, from every form that users have them in."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from shardviz.axes.mesh import Mesh, whole_number
 from shardviz.axes.notation import parse_mesh, parse_rule, parse_sharding
 from shardviz.axes.rule import Rule, Shape
 from shardviz.axes.shapes import check_ndim
-from shardviz.axes.sharding import Sharding
+from shardviz.axes.sharding import Sharding, laid_out
 from shardviz.errors import InputError
 
 
@@ -67,7 +68,8 @@ def _read(value: Any, mesh: Mesh | None, ndim: int | None) -> Sharding:
         return jax_forms.from_jax_sharding(value, mesh, ndim)
     if isinstance(value, tuple | list):
         if any(map(dtensor_forms.is_placement, value)):
-            return dtensor_forms.from_placements(value, mesh, ndim)
+            placements = [*map(dtensor_forms.as_placement, value)]
+            return dtensor_forms.from_placements(placements, mesh, ndim)
         return tuple_forms.from_entries(value, mesh, ndim, "tuple")
     raise InputError(
         f"{shown(value)} is not a sharding. Give text such as '[{{\"x\"}}, {{}}]', a tuple such as "
@@ -82,6 +84,19 @@ def sharding_for(shape: Shape, value: Any, mesh: Mesh | None) -> Sharding:
     if sharding._nested:
         dtensor_forms.check_no_stripes(sharding, shape)
     return sharding
+
+
+def moved_to(mesh: Mesh, shape: Shape, sharding: Sharding) -> Sharding:
+    """The same axes, by name, on another mesh."""
+    return in_notation(sharding._notation, shape, parse_sharding(str(sharding), mesh))
+
+
+def in_notation(notation: str, shape: Shape, sharding: Sharding) -> Sharding:
+    """The sharding as if it had been written so, which for DTensor changes its uneven cuts."""
+    if notation == "dtensor":
+        sharding = laid_out(sharding.mesh, sharding.dims, sharding.unreduced, True)
+        dtensor_forms.check_no_stripes(sharding, shape)
+    return replace(sharding, _notation=notation)
 
 
 def own_mesh(*values: Any) -> Mesh | None:

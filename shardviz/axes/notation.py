@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache, lru_cache
 from importlib import resources
 from typing import Any
@@ -10,6 +11,7 @@ from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, Unexp
 
 from shardviz.axes import rule as rules
 from shardviz.axes import sharding as shardings
+from shardviz.axes.dtensor_forms import Placement, from_placements
 from shardviz.axes.limits import MAX_RANKS, MAX_TEXT, check_limit
 from shardviz.axes.mesh import Mesh, axis_of, in_mesh_order
 from shardviz.axes.pieces import Axes, Axis, merged, quoted
@@ -20,13 +22,14 @@ from shardviz.errors import InputError
 
 _EXAMPLES = {
     "mesh": '<["x"=4, "y"=2]> or x=4, y=2',
-    "sharding": '[{"x", "y":(1)2}, {}]',
+    "sharding": '[{"x", "y":(1)2}, {}], P("x", None) or [Shard(0), Replicate()]',
     "rule": "([i, k], [k, j])->([i, j]) {i=8, j=16, k=32} reduction={k}",
 }
 _TERMINALS = {
     "$END": "the end",
     "<END-OF-FILE>": "the end",
     "AXIS_SET": "replicated or unreduced",
+    "DIM": "a dim",
     "FACTOR": "a factor",
     "FACTORS": "a factor",
     "GROUP": "a kind of factor such as reduction",
@@ -34,7 +37,10 @@ _TERMINALS = {
     "PRIORITY": "a priority such as p1",
     "STRING": "an axis name in quotes",
     "SYMBOL": "@mesh",
+    "UNCONSTRAINED": "P.UNCONSTRAINED",
     "WORD": "an axis name",
+    "_ATTRIBUTES": "attributes",
+    "_SPEC": "'P'",
 }
 
 
@@ -47,10 +53,18 @@ def parse_mesh(text: str) -> Mesh:
 @lru_cache(maxsize=4096)
 def parse_sharding(text: str, mesh: Mesh | None, ndim: int | None = None) -> Sharding:
     """A mesh written in the text is used in place of `mesh`. `ndim` pads a short `P(...)`."""
+    if mesh is not None and text in mesh.shape:
+        raise InputError(
+            f"{text!r} is an axis, not a sharding. Write one entry for each dim of the tensor, "
+            f"as in ({text!r}, None)."
+        )
     tree = _tree(text, "sharding")
+    if tree.data == "placements":
+        written = (one.children for one in tree.children)
+        placements = [Placement(str(kind), *map(int, numbers)) for kind, *numbers in written]
+        return from_placements(placements, mesh, ndim)
     if tree.data != "sharding":
-        entries = [tuple(map(_name, entry.children)) for entry in tree.children]
-        return from_entries(entries, mesh, ndim, "tuple" if tree.data == "plain_tuple" else "jax")
+        return _spec(tree.children, mesh, ndim, "tuple" if tree.data == "plain_tuple" else "jax")
     reference, dims, *sets = tree.children
     if reference is not None and isinstance(reference.children[0], Tree):
         mesh = _mesh(reference.children[0])
@@ -117,6 +131,13 @@ def _sharding(mesh: Mesh, dims: list[list[Any]], sets: list[Any]) -> Sharding:
         priorities=tuple((dim, int(mark[1:])) for dim, mark in marks if mark.type == "PRIORITY"),
     )
     return shardings.checked(sharding)
+
+
+def _spec(parts: list[Any], mesh: Mesh | None, ndim: int | None, notation: str) -> Sharding:
+    names = [() if isinstance(part, Token) else tuple(map(_name, part.children)) for part in parts]
+    unreduced = names.pop() if parts and getattr(parts[-1], "data", "") == "unreduced" else ()
+    open_dims = frozenset(dim for dim, part in enumerate(parts) if isinstance(part, Token))
+    return replace(from_entries(names, mesh, ndim, notation, unreduced), open_dims=open_dims)
 
 
 def _axis(mesh: Mesh, name: Any, *part: Any) -> Axis:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from shardviz.axes.builder import Builder, as_dim, as_dims, as_integer, as_widths, one_a_dim
 from shardviz.axes.limits import shown
 from shardviz.axes.rule import NEED_REPLICATION, PASS_THROUGH, PERMUTATION, REDUCTION, Rule, Shape
@@ -144,6 +146,8 @@ def slice(shape: Any, index: Any) -> Rule:
     """
     shape = as_shape(shape)
     cuts = index if isinstance(index, tuple) else (index,)
+    if (dots := next((at for at, cut in enumerate(cuts) if cut is ...), None)) is not None:
+        cuts = (*cuts[:dots], *[np.s_[:]] * (len(shape) - len(cuts) + 1), *cuts[dots + 1 :])
     try:
         if len(cuts) > len(shape) or any((cut.step or 1) < 0 for cut in cuts):
             raise ValueError

@@ -208,3 +208,9 @@ def test_convolution():
 def test_bad_arguments_are_named(build, message):
     with pytest.raises(sv.InputError, match=message):
         build()
+
+
+def test_a_slice_takes_an_ellipsis():
+    shape = (2, 8, 64)
+    assert sv.axes.slice(shape, (..., slice(32))).shapes == (shape, (2, 8, 32))
+    assert sv.axes.slice(shape, (slice(1), ..., slice(32))).shapes[1] == (1, 8, 32)

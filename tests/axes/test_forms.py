@@ -127,6 +127,23 @@ def test_a_form_that_cannot_express_a_sharding_says_why(text, convert, message):
         convert(sv.axes.as_sharding(text, mesh=MESH))
 
 
+def test_a_sharding_that_carries_its_mesh_follows_a_new_one():
+    rows, wider = sv.axes.as_sharding(("x", None), mesh=MESH), {"x": 8, "y": 1}
+    columns = sv.axes.as_sharding((None, "x"), mesh=MESH)
+    assert sv.axes.tiles((8, 8), rows).rerun(mesh=wider).slices(1)[0] == slice(1, 2)
+    move = sv.axes.reshard_plan((8, 8), rows, columns)
+    plan = sv.axes.resolve(sv.axes.elementwise((8, 8)), operands=[rows], results=[columns])
+    for report in (move, plan):
+        assert report.rerun(mesh=wider).moved_bytes == 8 * 7 * 4
+        with pytest.raises(sv.InputError, match="Unknown mesh axis 'x'"):
+            report.rerun(mesh={"data": 8})
+
+
+def test_a_reshard_of_an_array_has_its_dtype():
+    move = sv.axes.reshard_plan(np.ones(8, np.int16), ("x",), None, mesh={"x": 2})
+    assert move.moved_bytes == move.rerun(mesh={"x": 2}).moved_bytes == 8 * 2
+
+
 def test_sub_axes_and_uneven_dims_as_the_notation_defines_them():
     held = sv.axes.tiles((7,), '[{"y":(2)3, "y":(1)2}]', mesh={"y": 12})
     for rank in range(12):

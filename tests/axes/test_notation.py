@@ -63,10 +63,30 @@ def test_printing_and_reading_are_inverses():
         ('<mesh<["w"=2]>, [{"w"}]>', '[{"w"}]'),
         ("P(('x', 'y'), None)", '[{"x", "y"}, {}]'),
         ('(None, "z")', '[{}, {"z"}]'),
+        ('#sdy.sharding_per_value<[<@mesh, [{"x"}]>]>', '[{"x"}]'),
+        ("jax.P(P.UNCONSTRAINED, 'x', unreduced={'y'})", '[{?}, {"x"}], unreduced={"y"}'),
     ],
 )
 def test_other_spellings(text, expected):
     assert str(sv.axes.as_sharding(text, mesh=MESH)) == expected
+
+
+def test_a_mesh_is_pasted_with_its_declaration():
+    line = 'sdy.mesh @mesh = <["x"=4]>'
+    for text in (line, line + ' {stablehlo.mesh = {axes = [{name = "x"}]}} loc(#loc)'):
+        assert sv.axes.as_mesh(text).shape == {"x": 4}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[Shard(-1), Replicate(), Partial()]", '[{}, {"x"}], unreduced={"z"}'),
+        ("(Partial(sum), Shard(dim=0), Shard(dim=0))", '[{"y", "z"}, {}], unreduced={"x"}'),
+        ("[_StridedShard(0, split_factor=8), Shard(0), Replicate()]", '[{"y", "x"}, {}]'),
+    ],
+)
+def test_placements_as_advice_and_torch_print_them(text, expected):
+    assert str(sv.axes.as_sharding(text, mesh=MESH, ndim=2)) == expected
 
 
 def test_a_syntax_error_points_at_the_character():
@@ -89,6 +109,7 @@ def test_a_syntax_error_points_at_the_character():
         ("[{}p1]", "empty and closed"),
         ('[{"w"}]', "Unknown mesh axis 'w'"),
         ('[{"x"}', "character 7"),
+        ("x", "is an axis, not a sharding"),
     ],
 )
 def test_an_invalid_sharding_names_the_invariant(text, message):

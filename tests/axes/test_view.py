@@ -62,6 +62,11 @@ def test_an_edit_keeps_dtensors_way_of_cutting(show):
     board, fields = show(sv.axes.tiles((10,), [shard(0), shard(0)], mesh="x=2, y=2"))
     fields["mesh"].input.value = "x=2, y=4"
     assert board.reports[0].tiles["elements"].tolist() == [2, 2, 1, 0] * 2
+    assert fields["sharding"].input.value == "[Shard(0), Shard(0)]"
+    fields["sharding"].input.value = "[Replicate(), Shard(0)]"
+    assert board.reports[0].tiles["elements"].tolist() == [3, 3, 3, 1] * 2
+    fields["sharding"].input.value = '[{"y":(1)2}]'
+    assert board.reports[0].tiles["elements"].tolist() == [5] * 8
 
 
 def test_strategy_step_tensor_and_dims(show):

@@ -1,20 +1,20 @@
 """The controls and blocks that the views of plans, reshards and tiles share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from shardviz.axes.boxes import Boxes
-from shardviz.axes.forms import as_mesh, sharding_for, written_as
+from shardviz.axes.forms import as_mesh, in_notation, moved_to, sharding_for, written_as
 from shardviz.axes.limits import MAX_TRAFFIC_RANKS
 from shardviz.axes.mesh import Mesh, all_axes, index_on
 from shardviz.axes.move import Move
 from shardviz.axes.pieces import ways
 from shardviz.axes.report import Moving
 from shardviz.axes.rule import Shape
-from shardviz.axes.sharding import Sharding, laid_out
+from shardviz.axes.sharding import Sharding
 from shardviz.axes.transfers import traffic_table
 from shardviz.axes.view.chips import chips
 from shardviz.axes.view.plane import Plane, index_text, outside
@@ -53,14 +53,16 @@ def edited(mesh: Mesh, tensors: Annotated, edits: Mapping[str, Any]) -> tuple[Me
     mesh = as_mesh(edits.get("mesh", mesh))
     shardings = []
     for name, (shape, sharding) in tensors.items():
-        if name in edits or "mesh" in edits:
+        if name in edits:
+            new = sharding_for(shape, edits[name], mesh)
+            sharding = (
+                in_notation("dtensor", shape, new) if sharding._notation == "dtensor" else new
+            )
+        elif "mesh" in edits:
             try:
-                new = sharding_for(shape, edits.get(name, _editable(sharding)), mesh)
+                sharding = moved_to(mesh, shape, sharding)
             except InputError as error:
-                raise error if name in edits else InputError(f"In {name}: {error}") from None
-            if sharding._notation == "dtensor":
-                new = replace(laid_out(mesh, new.dims, new.unreduced, True), _notation="dtensor")
-            sharding = new
+                raise InputError(f"In {name}: {error}") from None
         shardings.append(sharding)
     return mesh, shardings
 
@@ -72,9 +74,10 @@ def _mesh_text(mesh: Mesh) -> str:
 
 def _editable(sharding: Sharding) -> str:
     """The user's own notation, where the parser can read it back."""
-    plain = not (sharding.unreduced or sharding.open_dims or sharding._notation == "dtensor")
-    printable = all(map(str.isprintable, sharding.mesh.shape))
-    return written_as(sharding, sharding._notation if plain and printable else "shardy")
+    if all(map(str.isprintable, sharding.mesh.shape)) and sharding.mesh.shape:
+        with suppress(InputError):  # An edit can bring in what placements cannot say.
+            return written_as(sharding, sharding._notation)
+    return str(sharding)
 
 
 def telling_dims(*shardings: Sharding) -> tuple[int | None, int | None]:
