@@ -15,6 +15,7 @@ SHARED: Json = {
     "paper_bgcolor": "rgba(0,0,0,0)",
     "plot_bgcolor": "rgba(0,0,0,0)",
     "barmode": "overlay",  # every bar comes with its own base
+    "uniformtext": {"mode": "hide", "minsize": 9},  # or text shrinks to fit any box, however small
     "hoverlabel": {
         "bgcolor": palette.PAPER,
         "bordercolor": palette.MUTED,

@@ -18,6 +18,7 @@ MONO = "font-family:var(--jp-code-font-family,ui-monospace,Menlo,Consolas,monosp
 FAINT = "color:var(--jp-ui-font-color2,#667080)"
 RULE = "1px solid rgba(128,138,150,0.25)"
 LONGEST_CELL = 400
+LONGEST_UNBROKEN = 32
 
 
 def text(value: object) -> Markup:
@@ -142,4 +143,9 @@ def _cell(cell: Any) -> object:
     if _is_number(cell):
         return f"{cell:,}" if isinstance(cell, Integral) else amount(cell)
     words = ", ".join(map(str, cell)) if isinstance(cell, list | tuple) else str(cell)
-    return words if len(words) <= LONGEST_CELL else words[:LONGEST_CELL] + "…"
+    words = words if len(words) <= LONGEST_CELL else words[:LONGEST_CELL] + "…"
+    if max(map(len, words.split()), default=0) <= LONGEST_UNBROKEN:
+        return words
+    return styled(
+        "span", "overflow-wrap:anywhere", words
+    )  # or it pushes other columns out of sight

@@ -54,7 +54,8 @@ def clipped_text(view):
             const box = text.getBoundingClientRect();
             return box.width && (box.left < outer.left - 1 || box.right > outer.right + 1);
           });
-          if (block.scrollWidth > block.clientWidth + 1) cut.push(block);
+          const frames = [block, ...[...block.querySelectorAll("table")].map(t => t.parentElement)];
+          cut.push(...frames.filter(frame => frame.scrollWidth > frame.clientWidth + 1));
           return cut.map(element => element.textContent.slice(0, 80));
         })"""
     )

@@ -33,7 +33,7 @@ def splits():
     edges, _ = sv.datasets.community_graph(10_000)
     users = [f"{HOSTILE[0]}{node or ''}" for node in edges["src"]]
     typed = {(HOSTILE[1], NAMES[-2], HOSTILE[2]): {"src": users, "dst": edges["dst"] + 2**62}}
-    return sv.splits.analyze(typed, method="sorted", ranks=4, world_size=RANKS)
+    return sv.splits.analyze(typed, ranks=4, world_size=RANKS)
 
 
 def audit():

@@ -31,7 +31,7 @@ def main(source, folder, looks):
             server.write(
                 "views.ipynb", *(cell.strip() for cell in source.read_text().split("# %%"))
             )
-        notebook = Notebook(browser, server, "views.ipynb", height=2400)
+        notebook = Notebook(browser, server, "views.ipynb", height=4400)
         notebook.run_all()
         for look in looks:
             theme, width = look.split("-")

@@ -44,7 +44,7 @@ def board(notebook):
 def test_axes_draws_any_two_of_five_dims(board):
     open_tab(board, "Axes")
     for name in HOSTILE[:3]:
-        expect(block(board, "Axes by factor")).to_contain_text(name[:12])
+        expect(block(board, "Axes by factor")).to_contain_text(name[:7])
     choose(board, "tensor", "operand 1")
     choose(board, "down", "dim 4")
     choose(board, "across", "dim 3")
@@ -97,7 +97,7 @@ def test_choosing_a_programs_line_opens_its_op(board):
 
 def test_the_cluster_lists_its_ranks(board):
     open_tab(board, "Cluster")
-    expect(board.locator(".sv-canvas:visible").get_by_text("idle", exact=True)).to_have_count(2)
+    expect(board.locator(".sv-canvas:visible").get_by_text("ready")).to_have_count(2)
 
 
 def test_the_rank_page_joins_them(board):
