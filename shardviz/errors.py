@@ -1,8 +1,8 @@
-"""Every error that shardviz raises on purpose, and the wording that their messages share."""
+"""Every error that shardviz raises on purpose, and the checks and wording that they share."""
 
 import difflib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from numbers import Integral
 from typing import Any
 
@@ -49,6 +49,18 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
             f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}."
         )
     return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool. Text is refused, since "false" would be true."""
+    if not isinstance(value, Hashable) or value not in (True, False):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def dtype_name(dtype: Any) -> str:
+    """What torch's and numpy's dtypes, and their names, are all called."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

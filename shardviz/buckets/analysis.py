@@ -1,17 +1,16 @@
 """Routing an id log on ranks, and counting what each receives."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from shardviz.buckets import on_rank
 from shardviz.buckets.frames import facts_and_frames
-from shardviz.buckets.layout import MOST_RANKS, Layout
+from shardviz.buckets.layout import Layout
 from shardviz.buckets.on_rank.opening import open_share, repeatable
 from shardviz.buckets.on_rank.shares import Share
 from shardviz.buckets.report import BucketReport
-from shardviz.buckets.tables import MOST_ROWS, Table, as_list, as_table, whole, with_buckets
-from shardviz.errors import InputError, unknown
+from shardviz.buckets.tables import MOST_ROWS, Table, as_list, as_table, with_buckets
+from shardviz.errors import InputError, flag, unknown, whole
 from shardviz.report import Source
 from shardviz.runtime import PerRank, Ranks, Team, team_for
 
@@ -52,9 +51,10 @@ def analyze(
     team = team_for(ranks, data)
     dealt = not (team.in_job or isinstance(data, PerRank))
     with team.checking():
-        world = team.size if world_size is None else whole("world_size", world_size, 1, MOST_RANKS)
+        world = team.world_size(world_size)
         batch_size = None if batch_size is None else whole("batch_size", batch_size, 1, 2**40)
-        most = whole("max_unique", max_unique, 1, MOST_ROWS)
+        most = whole("max_unique", max_unique)
+        loads_only = flag("loads_only", loads_only)
         data = PerRank(map(repeatable, data)) if isinstance(data, PerRank) else repeatable(data)
         given = None if tables is None else [as_table(table) for table in as_list(tables)]
     arguments |= {"data": data, "tables": given}
@@ -66,9 +66,8 @@ def analyze(
     request = on_rank.Request(layout, batch_size, None if loads_only else most, dealt)
     summary = team.run(on_rank.summarize, shares, request, label="Routing ids")[0]
     facts, frames = facts_and_frames(summary, request)
-    origin = replace(team.origin, measured=world == team.size, ranks=world)
     facts["inferred"] = given is None
-    return BucketReport(facts, frames, origin, Source(analyze, arguments))
+    return BucketReport(facts, frames, team.origin_for(world), Source(analyze, arguments))
 
 
 def _inferred(data: Any, team: Team, dealt: bool) -> list[Table]:

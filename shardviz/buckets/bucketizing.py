@@ -10,7 +10,7 @@ import torch
 from shardviz.buckets import jagged, kernels
 from shardviz.buckets.jagged import Jagged
 from shardviz.buckets.layout import Layout
-from shardviz.compute import in_threads, spans
+from shardviz.compute import in_threads, spans, uses_triton
 from shardviz.errors import InputError
 
 
@@ -70,7 +70,7 @@ def checked_batch(
 
 def sort_batch(batch: Jagged, layout: Layout, positions: bool, permute: bool) -> Bucketized:
     traced = positions or permute or batch.weights is not None
-    lengths, ids, places = _sorter(batch.ids.device)(batch, layout, traced)
+    lengths, ids, places = _sorter(batch.ids)(batch, layout, traced)
 
     def moved(values: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(values).index_copy_(0, places, values)
@@ -84,8 +84,8 @@ def sort_batch(batch: Jagged, layout: Layout, positions: bool, permute: bool) ->
     )
 
 
-def _sorter(device: torch.device) -> Any:
-    if device.type == "cpu":
+def _sorter(ids: torch.Tensor) -> Any:
+    if not uses_triton(ids):
         return _sort_on_cpu
     from shardviz.buckets.gpu_kernels import sort_on_gpu
 
@@ -101,7 +101,7 @@ def _positions(batch: Jagged) -> torch.Tensor:
 
 def _sort_on_cpu(batch: Jagged, layout: Layout, traced: bool) -> tuple[torch.Tensor, ...]:
     """A counting sort: count each piece's ids by rank, then write each piece into its gaps."""
-    lengths, ids = kernels.readonly(batch.lengths.numpy()), kernels.words(batch.ids)
+    lengths, ids = kernels.readonly(batch.lengths.cpu().numpy()), kernels.words(batch.ids.cpu())
     routes, world = tuple(layout._packed), layout.world_size
     sample_cuts, id_cuts, features = batch.sample_cuts, batch.id_cuts, batch.piece_features
     work = id_cuts + sample_cuts
@@ -127,4 +127,6 @@ def _sort_on_cpu(batch: Jagged, layout: Layout, traced: bool) -> tuple[torch.Ten
 
     in_threads(scatter, shares)
     signed = new_ids.view(f"i{ids.itemsize}")
-    return torch.from_numpy(new_lengths), torch.from_numpy(signed), torch.from_numpy(places)
+    return tuple(
+        torch.from_numpy(one).to(batch.ids.device) for one in (new_lengths, signed, places)
+    )

@@ -52,8 +52,7 @@ def facts_and_frames(
         "batches": _batches(summary),
         "trials": _trials(summary),
     }
-    if any(note["unsigned"] for note in summary.notes) and not frames["tables"]["negative"].any():
-        frames["hot_ids"]["id"] = frames["hot_ids"]["id"].to_numpy().view(np.uint64)
+    frames["hot_ids"]["id"] = _as_written(frames["hot_ids"], notes)
     if request.max_unique is None:
         frames = {
             name: frame.drop(columns=["unique_ids", "floor"], errors="ignore")
@@ -118,6 +117,17 @@ def _hot_ids(route: Route, summary: Summary, index: int) -> Columns:
     ranks = route.ranks(route.cells(torch.tensor(ids))).numpy()
     share = counts / max(summary.cells[index].sum(), 1)
     return {"id": ids, "rank": ranks, "count": counts, "share": share}
+
+
+def _as_written(hot: pd.DataFrame, notes: Mapping[str, Any]) -> np.ndarray:
+    """The hot ids. No integer dtype holds both negative ids and unsigned ones, but text does."""
+    ids = hot["id"].to_numpy()
+    unsigned = hot["table"].isin([name for name, note in notes.items() if note["unsigned"]])
+    if not unsigned.any():
+        return ids
+    if (ids[~unsigned] >= 0).all():
+        return ids.view(np.uint64)
+    return np.where(unsigned, ids.view(np.uint64).astype(str), ids.astype(str))
 
 
 def _totals(route: Route, loads: Columns, hot: Columns, note: Mapping[str, Any]) -> Columns:

@@ -17,7 +17,7 @@ def id_tensor(ids: Any, name: str, *, keep_int32: bool = False) -> tuple[torch.T
     if isinstance(ids, torch.Tensor) and ids.dtype in (torch.int32, torch.int64):
         values, unsigned = ids.reshape(-1), False
     else:
-        column = _complete(ids, name)
+        column = io.as_ids(ids, name).complete(name)
         values, unsigned = integers(column.values, name), column.unsigned
         if isinstance(ids, torch.Tensor):
             values = values.to(ids.device)
@@ -54,7 +54,7 @@ def mapped(ids: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """Map flat int64 ids, and give them back in their own shape and container."""
     if isinstance(ids, torch.Tensor):
         return function(id_tensor(ids, "ids")[0]).view(ids.shape)
-    column = _complete(ids, "ids")
+    column = io.as_ids(ids, "ids").complete("ids")
     values = function(integers(column.values, "ids").long()).numpy()
     if getattr(ids, "ndim", 1) == 2:
         return values.reshape(ids.shape)
@@ -62,10 +62,3 @@ def mapped(ids: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         lists = np.split(values, column.lengths.cumsum()[:-1])
         values = np.fromiter(lists, object, len(column.lengths))
     return pd.Series(values, ids.index, name=ids.name) if isinstance(ids, pd.Series) else values
-
-
-def _complete(ids: Any, name: str) -> Any:
-    column = io.as_ids(ids, name)
-    if column.missing:
-        raise InputError(f"{name} has {column.missing:,} missing values. Drop or fill them.")
-    return column

@@ -8,8 +8,7 @@ import torch
 
 from shardviz.buckets import kernels
 from shardviz.buckets.ids import id_tensor
-from shardviz.buckets.tables import whole
-from shardviz.errors import InputError, unknown
+from shardviz.errors import InputError, unknown, whole
 
 # One feature of a batch: the ids in each sample (None for exactly one), and the ids.
 Feature = tuple[torch.Tensor | None, torch.Tensor]

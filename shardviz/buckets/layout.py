@@ -12,11 +12,10 @@ import torch
 from shardviz.buckets import kernels
 from shardviz.buckets.ids import id_tensor, shown_ids
 from shardviz.buckets.routes import Route
-from shardviz.buckets.tables import Table, as_list, as_table, whole
+from shardviz.buckets.tables import Table, as_list, as_table
 from shardviz.compute import in_threads, spans
-from shardviz.errors import InputError, unknown
-
-MOST_RANKS = 2**16  # kernels hold a rank in 16 bits
+from shardviz.errors import InputError, unknown, whole
+from shardviz.runtime.team import LARGEST_WORLD
 
 
 class PackedRoutes(NamedTuple):
@@ -47,7 +46,7 @@ class Layout:
 
     def __init__(self, tables: Any, world_size: int) -> None:
         tables = tuple(as_table(table) for table in as_list(tables))
-        world_size = whole("world_size", world_size, 1, MOST_RANKS)
+        world_size = whole("world_size", world_size, 1, LARGEST_WORLD)
         if not tables:
             raise InputError("There are no tables. Pass at least one sv.buckets.Table.")
         name, count = Counter(table.name for table in tables).most_common(1)[0]
@@ -81,7 +80,7 @@ class Layout:
         1  13      -1     1         3
         """
         route = self._route(name)
-        values, unsigned = id_tensor(ids, "ids")
+        values, unsigned = id_tensor([ids] if np.isscalar(ids) else ids, "ids")
         values = values.cpu()
         cells = route.cells(values)
         ranks = route.ranks(cells)

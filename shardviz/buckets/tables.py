@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from itertools import pairwise
-from numbers import Integral
 from typing import Any, Literal
 
-from shardviz.errors import InputError, unknown
+from shardviz.errors import InputError, dtype_name, flag, unknown, whole
 
 KINDS = ("ordinary", "virtual", "managed")
 MOST_ROWS = 2**63 - 1
@@ -94,8 +93,8 @@ class Table:
     def _check_storage(self) -> None:
         if self.dim is not None:
             self._set("dim", whole("dim", self.dim, 1, 2**20))
-        self._set("dtype", str(self.dtype).removeprefix("torch."))
-        self._set("pooled", bool(self.pooled))
+        self._set("dtype", dtype_name(self.dtype))
+        self._set("pooled", flag("pooled", self.pooled))
         if self.dtype not in BITS:
             raise unknown("dtype", self.dtype, BITS)
 
@@ -117,15 +116,6 @@ class Table:
             if getattr(self, field.name) != getattr(plain, field.name)
         ]
         return f"Table({self.name!r}, rows={self.rows}{''.join(options)})"
-
-
-def whole(name: str, value: Any, least: int, most: int) -> int:
-    """`value` as an int, if it is a whole number in the range."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= value <= most:  # type: ignore[operator]
-        raise InputError(
-            f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}."
-        )
-    return int(value)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -175,7 +175,7 @@ class BucketView(d.View[BucketReport]):
             f", in bucket {place['bucket']}." if place["bucket"] >= 0 else ". It is out of range."
         )
         hot = self.report._rows_of("hot_ids", name)
-        counts = dict(zip(hot["id"].tolist(), hot["count"].tolist(), strict=True))
+        counts = dict(zip(map(int, hot["id"].tolist()), hot["count"].tolist(), strict=True))
         if id_ in counts:
             words += f" It is looked up {d.counted(counts[id_], 'time')}."
         return d.Section("", markup.marked(words), wide=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,13 @@ class IdColumn:
     @property
     def rows(self) -> int:
         return len(self.values if self.lengths is None else self.lengths)
+
+    def complete(self, name: str) -> Self:
+        """The column, if nothing is missing from it."""
+        if self.missing:
+            values = f"{self.missing:,} missing value{'s' * (self.missing > 1)}"
+            raise InputError(f"{name} has {values} (null or NaN). Drop or fill them first.")
+        return self
 
     def row_lengths(self) -> np.ndarray:
         return np.ones(len(self.values), np.int64) if self.lengths is None else self.lengths

@@ -2,13 +2,12 @@
 
 import importlib
 from collections.abc import Iterable
-from functools import cache
-from importlib.util import find_spec
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from shardviz.compute import uses_triton
 from shardviz.errors import InputError
 from shardviz.splits import cpu_passes
 from shardviz.splits.arrays import distinct
@@ -17,14 +16,9 @@ from shardviz.splits.rule import HASH_END, Rule, Thresholds
 Extent = tuple[int, int]  # the least and the greatest hash
 
 
-@cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None
-
-
 def _passes(values: Tensor) -> tuple[ModuleType, Tensor]:
     """The kernels for these values, and the values as those kernels need them."""
-    if values.is_cuda and len(values) and _has_triton():
+    if uses_triton(values) and len(values):
         return importlib.import_module("shardviz.splits.gpu_kernels"), values.contiguous()
     return cpu_passes, values.cpu().contiguous()
 

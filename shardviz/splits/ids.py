@@ -40,8 +40,7 @@ class Ids:
             )
         if isinstance(values, torch.Tensor) and values.dtype in (torch.int32, torch.int64):
             return cls(values)
-        column = as_ids(values, name)
-        refuse_missing(column.missing, name)
+        column = as_ids(values, name).complete(name)
         if column.lengths is not None:
             raise InputError(
                 f"{name} holds lists. Pass flat ids; or, to audit edges, tuples or 2 × E."
@@ -95,14 +94,6 @@ class Ids:
             return self.values.to_numpy(zero_copy_only=False)
         values = self.values.cpu().numpy().astype(np.int64)
         return values.view(np.uint64) if self.unsigned else values
-
-
-def refuse_missing(count: int, name: str) -> None:
-    if count:
-        raise InputError(
-            f"{name} has {count:,} missing (null or NaN) among its ids, and a node without an id "
-            "cannot be split. Drop or fill them first."
-        )
 
 
 def is_edge_type(key: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardviz.errors import InputError, unknown, whole
+from shardviz.errors import InputError, dtype_name, unknown, whole
 from shardviz.runtime import PerRank, Team, team_for
 from shardviz.splits.anchors import anchored_ends
 from shardviz.splits.ids import Ids
@@ -70,7 +70,7 @@ def _study(given: Mapping[str, Any], team: Team) -> Study:
         whole("batch_size", given["batch_size"])
     world_size = team.world_size(given["world_size"])
     partition = Partition.of(world_size, given["deal"], given["partition"])
-    return Study(rule, partition, _dtype_name(given["dtype"]), _focus(given["focus"]))
+    return Study(rule, partition, _id_dtype(given["dtype"]), _focus(given["focus"]))
 
 
 def _check_inputs(
@@ -102,10 +102,10 @@ def _check_inputs(
         )
 
 
-def _dtype_name(dtype: Any) -> str | None:
+def _id_dtype(dtype: Any) -> str | None:
     if dtype is None:
         return None
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    name = dtype_name(dtype)
     if name not in DTYPES:
         raise unknown("dtype", dtype, DTYPES)
     return name

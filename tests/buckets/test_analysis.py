@@ -86,6 +86,7 @@ def test_every_form_of_data_gives_the_same_loads(tmp_path):
         ids.reshape(20, 3),
         tensor.int(),
         {"item": tensor.view(30, 2)},
+        {"Item ": tensor},
         pd.DataFrame({"item": ids.reshape(20, 3).tolist()}),
         (torch.full([12], 5), tensor),
         (batch for batch in tensor.split(7)),
@@ -104,6 +105,13 @@ def test_ids_past_int64_are_shown_as_written():
     assert report.hot_ids["id"].tolist() == [2**64 - 1, 2**53 + 1]
     assert report.loads["ids"].tolist() == [0, 1, 0, 3]
     assert report.rerun(tables=None).layout.tables[0].rows == 2**63 - 1
+
+
+def test_unsigned_ids_stay_as_written_beside_negative_ones(tmp_path):
+    log = {"item": np.array([2**64 - 1] * 9, np.uint64), "user": [-1] * 9}
+    report = sv.load(analyze(log, [ITEM, Table("user", 8)]).save(tmp_path / "report"))
+    assert report.hot_ids["id"].tolist() == [str(2**64 - 1), "-1"]
+    assert f"Id {2**64 - 1} of item" in str(report.findings) and report.figure().data
 
 
 def test_tables_are_inferred_from_id_columns():
@@ -187,6 +195,8 @@ def test_comparing_worlds_gives_the_rows_that_move():
         ([1], {"tables": [ITEM, Table("user", 5)]}, "one array of ids"),
         ({"name": ["ann"]}, {"tables": None}, "no table can be inferred"),
         ([1], {"world_size": 2**20}, "world_size must be"),
+        ([1], {"loads_only": "no"}, "True or False"),
+        ([[torch.arange(3), torch.ones(3)]], {}, "within a list"),
         ([1], {"batch_size": 0}, "batch_size must be"),
         ([{"item": [1]}], {"batch_size": 8}, "already in batches"),
         ([1], {"buckets": 8}, "no table is virtual"),

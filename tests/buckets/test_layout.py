@@ -121,6 +121,7 @@ def test_the_fault_hides_while_buckets_divide():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
+        (lambda: Table("t", 9, pooled="false"), "True or False"),
         (lambda: Table("t", 0), "rows must be a whole number from 1"),
         (lambda: Table("t", 1e6), "not 1000000.0"),
         (lambda: Table("t", 10, kind="virtul"), "Did you mean 'virtual'"),
@@ -135,7 +136,7 @@ def test_the_fault_hides_while_buckets_divide():
         (lambda: Layout(VIRTUAL, 11), "10 buckets, fewer than the 11 ranks"),
         (lambda: Layout(ORDINARY, 0), "world_size must be"),
         (lambda: MIXED.locate("x", [1]), "Unknown table 'x'"),
-        (lambda: MIXED.locate("o", pd.Series([1, None])), "1 missing values"),
+        (lambda: MIXED.locate("o", pd.Series([1, None])), "1 missing value"),
         (lambda: MIXED.locate("o", ["ann"]), "holds text"),
         (lambda: bucketize([1, 1], [1, 2, 3], MIXED), "add up to 2, but there are 3 ids"),
         (lambda: bucketize([2, -1], [1], MIXED), "A length is -1"),
@@ -152,3 +153,9 @@ def test_the_fault_hides_while_buckets_divide():
 def test_bad_input(call, words):
     with pytest.raises(sv.InputError, match=words):
         call()
+
+
+def test_one_id_and_a_numpy_dtype():
+    table = Table("t", 10, dtype=np.float16)
+    assert table.dtype == "float16"
+    assert Layout(table, 4).locate("t", 7)["rank"].tolist() == [2]

@@ -153,3 +153,8 @@ def test_keyed_batches_in_any_order_of_keys():
     assert sv.buckets.analyze(batch).layout.tables == (Table("b", 9), Table("a", 1))
     with pytest.raises(sv.InputError, match="feature 'b', but no table has"):
         sv.buckets.analyze(batch, tables[0])
+
+
+def test_a_batch_with_no_keys_is_refused():
+    with pytest.raises(sv.InputError, match="no table can be inferred"):
+        sv.buckets.analyze(torchrec.KeyedJaggedTensor.empty())

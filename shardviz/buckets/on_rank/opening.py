@@ -68,14 +68,14 @@ def _open_part(data: Any, features: Sequence[str] | None) -> TensorPart | RowsPa
     data = _sparse(data)
     if jagged.is_keyed(data):
         names = list(dict.fromkeys(features or data.keys()))
-        return _jagged_part(jagged.from_keyed(data, names), names)
+        return _jagged_part(jagged.from_keyed(data, names), names) if names else TensorPart({})
     if _is_pair(data):
         names = list(features or [LONE_NAME])
         return _jagged_part(jagged.from_parts(data[0], data[1], names), names)
     if not io.is_rows(data):
         data = {_lone_feature(data, features): data}
     if isinstance(data, Mapping) and data and all(map(_is_id_tensor, data.values())):
-        return TensorPart({name: _tensor_column(ids) for name, ids in data.items()})
+        return TensorPart({str(name): _tensor_column(ids) for name, ids in data.items()})
     return RowsPart(io.open_rows(data))
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from shardviz.buckets.ids import integers
-from shardviz.errors import InputError, unknown
+from shardviz.errors import InputError
+from shardviz.io.names import find
 
 CHUNK_IDS = 1 << 20
 LEAST_CHUNK_ROWS = 1 << 13
@@ -73,10 +74,12 @@ class TensorPart:
         return list(self.columns)
 
     def select(self, features: Sequence[str]) -> tuple["TensorPart", list[str]]:
-        for feature in sorted(set(features) - self.columns.keys()):
-            raise unknown("column", feature, self.columns)
-        chosen = {name: self.columns[name] for name in features}
-        return TensorPart(chosen), [name for name in self.columns if name not in chosen]
+        keys = {
+            name: name if name in self.columns else find(name, list(self.columns), "the data")
+            for name in features
+        }
+        chosen, used = {name: self.columns[key] for name, key in keys.items()}, set(keys.values())
+        return TensorPart(chosen), [name for name in self.columns if name not in used]
 
     def part(self, index: int, parts: int) -> "TensorPart":
         rows = _slice(self.count(), index, parts)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardviz.errors import InputError, whole
+from shardviz.errors import flag, whole
 from shardviz.report import Source
 from shardviz.runtime import PerRank, Ranks, team_for
 from shardviz.splits.audits import on_rank
@@ -50,15 +50,14 @@ def audit(
     team = team_for(ranks, splits, nodes, edges, negatives, labels)
     with team.checking():
         batch_size = None if batch_size is None else whole("batch_size", batch_size)
-        if undirected not in (True, False):
-            raise InputError(f"undirected={undirected!r} will not do: pass True or False.")
+        undirected = flag("undirected", undirected)
         reader = AuditReader(column, src, dst)
         others = [(nodes, reader.all_nodes), (edges, reader.edges), (negatives, reader.negatives)]
         reads = [(splits, reader.splits), *(read for read in others if read[0] is not None)]
         shares = deal_all(team, reads + label_reads(labels, splits))
-    results = team.run(on_rank.inspect, shares, bool(undirected), label="Auditing splits")
+    results = team.run(on_rank.inspect, shares, undirected, label="Auditing splits")
     options = {
-        "undirected": bool(undirected),
+        "undirected": undirected,
         "batch_size": batch_size,
         "is_divided": team.in_job or isinstance(splits, PerRank),
     }

@@ -12,7 +12,7 @@ import torch
 from shardviz.errors import InputError
 from shardviz.io import IdColumn, Rows, names_files, open_rows
 from shardviz.io.names import id_kind
-from shardviz.splits.ids import Ids, refuse_missing
+from shardviz.splits.ids import Ids
 
 BATCH_ROWS = 1 << 20
 END_NAMES = (("src", "dst"), ("source", "target"), ("source", "destination"), ("from", "to"))
@@ -74,7 +74,7 @@ class StreamedTable:
     def batches(self) -> Iterator[Batch]:
         for batch in self.rows.batches():
             for name in () if self.lenient else self.names:
-                refuse_missing(batch[name].missing, f"The column {name!r}")
+                batch[name].complete(f"The column {name!r}")
             yield aligned([batch[name] for name in self.names])
 
 
