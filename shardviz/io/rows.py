@@ -79,6 +79,15 @@ class Rows:
             surveyed[name] = replace(column, spelling=spelling, dtype="int64")
         return replace(self, _surveyed=surveyed)
 
+    def flags_as_text(self, name: str) -> Self:
+        """If the column holds booleans, which are labels but no ids, read them as text."""
+        source = self._spans[0].source
+        if source.type(self._own_name(source, name)) != pa.bool_():
+            return self
+        column = self._column(name)
+        text = replace(column, spelling=replace(column.spelling, kind="text"), dtype="string")
+        return replace(self, _surveyed={**self._surveyed, name: text})
+
     def part(self, index: int, parts: int) -> Self:
         """Rows `count * index // parts` up to `count * (index + 1) // parts`."""
         count = self.count()

@@ -217,6 +217,7 @@ def test_random_node_split(pyg):
         ({"a": torch.arange(99) % 2}, {}, "looks like a mask"),
         ({"a": pd.Series([1.0, 0.0] * 9)}, {}, "looks like a mask"),
         ({"a": USER_ITEM, "b": USER_ITEM[["item", "user"]]}, {}, "in different orders"),
+        ({"a": pd.DataFrame({"user_id": [1], "city": [2]})}, {}, "column= for nodes"),
         ({"a": [1]}, {"negatives": [(1, 2)]}, "these splits hold nodes"),
         ({"a": [1]}, {"nodes": 10**15}, "counts out over"),
         ({"a": iter([1])}, {}, "only once"),

@@ -77,8 +77,14 @@ def test_columns_are_named_or_else_the_guess_is_stated():
     assert "'user' and 'item'" in message(analyze(frame), "columns-guessed")
     assert list(membership(analyze(frame, src="Item", dst="shop_id"))) == [3, 4, 5, 6]
     assert list(membership(analyze(nodes=frame, column="item"))) == [3, 4]
+    assert "column 'id'" in message(analyze(nodes=frame.assign(id=[0, 1])), "columns-guessed")
     with pytest.raises(sv.InputError, match="Did you mean 'user'"):
         analyze(frame, src="usr", dst="item")
+
+
+@pytest.mark.parametrize("names", [["head", "relation", "tail"], ["user_id", "shelf", "item_id"]])
+def test_columns_named_as_ends_or_ids_come_before_others(names):
+    assert list(membership(analyze(pd.DataFrame([[1, 2, 3]], columns=names)))) == [1, 3]
 
 
 def test_columns_named_for_two_types_get_a_remark_until_they_are_typed():
@@ -113,9 +119,17 @@ def test_string_ids():
 def test_labels_in_every_form(tmp_path):
     words = "class " + LABELS.astype(str)
     words.to_csv(tmp_path / "labels.csv")
-    for labels in (LABELS[::-1], LABELS.to_dict(), torch.tensor(LABELS.to_numpy())):
+    for labels in (LABELS[::-1], LABELS.to_dict(), torch.tensor(LABELS.to_numpy())[:, None]):
         assert class_counts(analyze(EDGES, labels=labels)) == wanted_classes(LABELS)
     assert class_counts(analyze(EDGES, labels=tmp_path / "labels.csv")) == wanted_classes(words)
+
+
+def test_boolean_labels_in_a_table(tmp_path):
+    frame = pd.DataFrame({"node": LABELS.index, "fraud": LABELS.to_numpy() > 5})
+    frame.to_parquet(tmp_path / "labels.parquet")
+    wanted = wanted_classes(frame["fraud"].astype(str).str.lower())
+    for labels in (frame, tmp_path / "labels.parquet"):
+        assert class_counts(analyze(EDGES, labels=labels)) == wanted
 
 
 def test_a_class_missing_from_a_split_and_unlabelled_nodes_are_findings():

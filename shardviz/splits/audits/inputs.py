@@ -166,7 +166,7 @@ def _is_one_split(data: Any) -> bool:
 def _refuse_swapped_columns(listings: list[Listing]) -> None:
     """Ends that are taken by position would not meet, and so hide every leak."""
     ends = {
-        (one.types, one.relation, *one.table.names)
+        (one.types, one.relation, *map(str.lower, one.table.names))
         for one in listings
         if isinstance(one.table, StreamedTable) and len(one.types) == 2
     }

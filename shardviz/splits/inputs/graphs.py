@@ -139,6 +139,8 @@ def _value_table(data: Any, name: str) -> Table:
         return _paired(list(data), list(data.values()), name)
     if is_table(data):
         return pair_table(data, name)
+    if getattr(data, "shape", ())[1:] == (1,):  # as OGB has them
+        data = data[:, 0]
     if not hasattr(data, "__len__") or len(getattr(data, "shape", [0])) != 1:
         raise InputError(
             f"{name} must give each node one value. Pass a flat array by node id, a dict or Series "

@@ -11,11 +11,17 @@ import torch
 
 from shardviz.errors import InputError
 from shardviz.io import IdColumn, Rows, names_files, open_rows
-from shardviz.io.names import id_kind
+from shardviz.io.names import id_kind, names_ids, words
 from shardviz.splits.ids import Ids
 
 BATCH_ROWS = 1 << 20
-END_NAMES = (("src", "dst"), ("source", "target"), ("source", "destination"), ("from", "to"))
+END_NAMES = (
+    ("src", "dst"),
+    ("source", "target"),
+    ("source", "destination"),
+    ("from", "to"),
+    ("head", "tail"),
+)
 NODE_NAMES = ("node", "node_id", "id")
 ROW_NUMBER_NAMES = ("", "id", "index", "edge_id", "unnamed: 0")
 
@@ -112,13 +118,23 @@ def _named_ends(rows: Rows) -> list[str]:
 
 
 def _possible_ends(rows: Rows) -> list[str]:
-    return [name for name in rows.id_columns() if name.strip().lower() not in ROW_NUMBER_NAMES]
+    found = [name for name in rows.id_columns() if name.strip().lower() not in ROW_NUMBER_NAMES]
+    return sorted(found, key=lambda name: not names_ids(name)) if len(found) > 2 else found
 
 
 def holds_edges(rows: Rows) -> bool:
     """Whether the columns look like those of edges rather than of nodes."""
     names_nodes = not _by_plain_name(rows).keys().isdisjoint(set(NODE_NAMES) - {"id"})
-    return bool(_named_ends(rows)) or (not names_nodes and len(_possible_ends(rows)) > 1)
+    if _named_ends(rows) or names_nodes:
+        return bool(_named_ends(rows))
+    ends = _possible_ends(rows)[:2]
+    # Nodes beside a feature, if read as edges, would seem not to leak.
+    if len(ends) == 2 and "id" in words(ends[0]) and not names_ids(ends[1]):
+        raise InputError(
+            f"{rows.name} may list the nodes {ends[0]!r}, or edges from those to {ends[1]!r}. "
+            "Say which: column= for nodes, or src= and dst= for edges."
+        )
+    return len(ends) > 1
 
 
 def node_table(data: Any, column: str | None) -> StreamedTable:
@@ -130,7 +146,8 @@ def node_table(data: Any, column: str | None) -> StreamedTable:
     if not found:
         raise InputError(f"None of the columns {list(rows.columns)} holds ids. Name one: column=.")
     guess = f"Read node ids from the column {found[0]!r}; column= names another."
-    return with_columns(data, rows, found[:1], guess if len(found) > 1 else "")
+    has_rivals = len({*found, *filter(names_ids, rows.columns)}) > 1
+    return with_columns(data, rows, found[:1], guess if has_rivals else "")
 
 
 def edge_table(data: Any, src: str | None, dst: str | None) -> StreamedTable:
@@ -173,4 +190,4 @@ def pair_table(data: Any, name: str) -> StreamedTable:
             f"{name} has the columns {list(rows.columns)}, but needs exactly two: the node, then "
             "its value. Select those two, or pass a Series indexed by node."
         )
-    return StreamedTable(rows, list(rows.columns), lenient=True)
+    return StreamedTable(rows.flags_as_text(rows.columns[1]), list(rows.columns), lenient=True)

@@ -48,6 +48,7 @@ def common_form(first: str | None, second: str, node_type: str) -> str:
     if first not in (None, second) and "string" in (first, second):
         raise InputError(
             f"Some {node_type} ids are strings and others are integers, so one node could have two "
-            "ids. Convert them to one dtype, or give the two kinds of node types of their own."
+            "ids. Convert them to one dtype (for files, with sv.File's ids='text'), or give the "
+            "two kinds of node types of their own."
         )
     return agreed_form([first, second], node_type, exact=False)
