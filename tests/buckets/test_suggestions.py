@@ -182,6 +182,11 @@ def test_nothing_is_suggested_for_an_even_load_or_without_counts():
         report.rerun(loads_only=True).suggest()
 
 
+def test_a_remedy_that_changes_next_to_nothing_is_not_offered():
+    suggestions = analyze(-4 * (np.arange(ROWS) % 3001), Table("t", 100)).suggest()
+    assert {one.name for one in suggestions} == {"hash", "fitted", "replicate"}
+
+
 def test_a_saved_report_suggests_the_same(report, log, tmp_path):
     loaded = sv.load(report.save(tmp_path / "report.shardviz"))
     assert list(map(repr, loaded.suggest())) == list(map(repr, report.suggest()))

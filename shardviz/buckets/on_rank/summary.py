@@ -27,6 +27,7 @@ DEFAULT_BATCH_SIZE = 1024
 HOT_IDS = 20
 SLICES = 128
 ROUND_IDS = 1 << 20
+LEAST_GAIN = 1.01  # a remedy that does less for a table is not offered
 MOST_FITTED_TABLES = 64
 MOST_FITTED_SHARDS = 1 << 16
 
@@ -179,7 +180,7 @@ def _try_remedies(summary: Summary, counted: Sequence[Counted], tally: Tally) ->
         if not today.loads[HELD_OUT].any():
             continue
         note["held_out_floor"] = fitter.floor(today)
-        bar = imbalance(seen(today.loads, HELD_OUT))
+        bar = imbalance(seen(today.loads, HELD_OUT)) / LEAST_GAIN
         kept = {name: t for name, t in trials.items() if imbalance(seen(t.loads, HELD_OUT)) < bar}
         own = tally.batches.loads(index, route, int(tally.cells[index].sum()), tally.engine)
         left, latest = all_reduce(own, "sum", group)
