@@ -6,7 +6,14 @@ Without a rule, shardings stop at an op, and everything behind it looks replicat
 import re
 from typing import Any
 
-from shardviz.axes.rule import factor_name
+from shardviz.axes.rule import (
+    NEED_REPLICATION,
+    PASS_THROUGH,
+    PERMUTATION,
+    REDUCTION,
+    Rule,
+    factor_name,
+)
 
 _ELEMENTWISE = re.compile(
     r"chlo\.(a?(cos|sin|tan)h?|_asin_acos_kernel|bessel_i1e|conj|(di|l|poly)gamma|erf(c|_inv)?"
@@ -18,29 +25,23 @@ class _Builder:
     """Hands out factors, and writes the rule that they make."""
 
     def __init__(self) -> None:
-        self._sizes: dict[str, int] = {}
-        self._lists: dict[str, list[str]] = {
-            kind: []
-            for kind in ("reduction", "need_replication", "permutation", "blocked_propagation")
-        }
+        self._sizes: list[int] = []
+        self._kinds: list[str] = []
 
-    def factor(self, size: int, *kinds: str) -> str:
-        name = factor_name(len(self._sizes))
-        self._sizes[name] = size
-        for kind in kinds:
-            self._lists[kind].append(name)
-        return name
+    def factor(self, size: int, kind: str = PASS_THROUGH) -> int:
+        self._sizes.append(size)
+        self._kinds.append(kind)
+        return len(self._sizes) - 1
 
-    def whole(self, size: int) -> str:
+    def whole(self, size: int) -> int:
         """A factor that every rank needs all of, and that takes no axes from its neighbours."""
-        return self.factor(size, "need_replication", "blocked_propagation")
+        return self.factor(size, NEED_REPLICATION)
 
-    def rule(self, operands: list[list[str]], results: list[list[str]]) -> str:
-        sides = [", ".join(f"[{', '.join(dims)}]" for dims in side) for side in (operands, results)]
-        lists = {"": [f"{name}={size}" for name, size in self._sizes.items()]}
-        lists |= {f"{kind}=": names for kind, names in self._lists.items()}
-        rest = "".join(f" {key}{{{', '.join(items)}}}" for key, items in lists.items() if items)
-        return f"({sides[0]})->({sides[1]}){rest}"
+    def rule(self, operands: list[list[int]], results: list[list[int]]) -> str:
+        inputs, outputs = (tuple(tuple(zip(dims)) for dims in side) for side in (operands, results))
+        names = tuple(map(factor_name, range(len(self._sizes))))
+        blocked = frozenset(f for f, kind in enumerate(self._kinds) if kind == NEED_REPLICATION)
+        return str(Rule(inputs, outputs, names, tuple(self._sizes), tuple(self._kinds), blocked))
 
 
 def supplied_rule(op: Any) -> str | None:
@@ -83,19 +84,19 @@ def _ragged_dot(
     builder, ragged = _Builder(), dims("lhs_ragged")[0]
     batch, summed = dims("lhs_batching"), dims("lhs_contracting")
 
-    def kinds(dim: int) -> tuple[str, ...]:
-        return ("reduction",) if dim in summed else ("permutation",) * (dim == ragged)
+    def kind(dim: int) -> str:
+        return REDUCTION if dim in summed else PERMUTATION if dim == ragged else PASS_THROUGH
 
-    left = [builder.factor(length, *kinds(dim)) for dim, length in enumerate(lhs)]
+    left = [builder.factor(length, kind(dim)) for dim, length in enumerate(lhs)]
     shared = dict(zip(dims("rhs_batching") + dims("rhs_contracting"), batch + summed, strict=True))
     groups = dims("rhs_group")
     right = [
         left[shared[dim]]
         if dim in shared
-        else builder.factor(n, *["permutation"] * (dim in groups))
+        else builder.factor(n, PERMUTATION if dim in groups else PASS_THROUGH)
         for dim, n in enumerate(rhs)
     ]
-    result = [builder.factor(group_sizes[-1], "permutation")] if ragged in summed else []
+    result = [builder.factor(group_sizes[-1], PERMUTATION)] if ragged in summed else []
     result += [left[dim] for dim in batch]
     result += [factor for dim, factor in enumerate(left) if dim not in batch + summed]
     result += [factor for dim, factor in enumerate(right) if dim not in [*shared, *groups]]
