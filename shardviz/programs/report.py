@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -42,7 +43,7 @@ class ProgramReport(Report):
     _found: Sequence[Finding] = ()
 
     @classmethod
-    def of(cls, program: Program, origin: Origin, source: Source | None = None) -> Self:
+    def _of(cls, program: Program, origin: Origin, source: Source | None = None) -> Self:
         ranks = max(origin.ranks, 1)
         facts = {
             **program.facts,
@@ -99,7 +100,11 @@ class ProgramReport(Report):
                 f"Op {op} ({name}) has no plan: only JAX ops with a sharding rule have one. "
                 "`collectives` has the shardings before and after each collective."
             )
-        return resolve(**json.loads(self._problems[op]))
+        problem = json.loads(self._problems[op])
+        if self._facts.get("platform"):  # It came from Python, so advice is to be written there.
+            for side in ("operands", "results"):
+                problem[side] = [_as_spec(text, problem["mesh"]) for text in problem[side]]
+        return resolve(**problem)
 
     @cached_property
     def _problems(self) -> dict[int, Any]:
@@ -129,3 +134,14 @@ class ProgramReport(Report):
 
     def _compare(self, other: Self) -> Report:
         return compare_programs(self, other)
+
+
+def _as_spec(text: str, mesh: Any) -> str:
+    """Shardy's text as a PartitionSpec, if one can say it."""
+    from shardviz.axes.forms import as_mesh, as_sharding, written_as
+
+    sharding = as_sharding(text, mesh=mesh)
+    if sharding.mesh == as_mesh(mesh) and all(map(str.isprintable, sharding.mesh.shape)):
+        with contextlib.suppress(InputError):
+            return written_as(sharding, "jax")
+    return text

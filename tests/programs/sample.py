@@ -42,4 +42,4 @@ PROGRAM = Program(
 
 
 def sample(ranks=4, **changes):
-    return ProgramReport.of(replace(PROGRAM, **changes), Origin(False, ranks))
+    return ProgramReport._of(replace(PROGRAM, **changes), Origin(False, ranks))

@@ -127,6 +127,12 @@ def test_parameter_memory_is_that_of_each_ranks_tiles():
     assert list(report.memory["parameter_bytes"]) == [sum(tiles.values())] * 8
 
 
+def test_advice_on_a_function_is_written_as_its_annotations_are():
+    report = sv.programs.from_jax(jnp.matmul, array((8, 8), None, "model"), array((8, 8), "model"))
+    plan = report.plan(report.collectives["op"][0])
+    assert plan.suggest()[0].changes["result 0"].startswith("P(")
+
+
 def test_a_loaded_report_opens_its_plans(tmp_path):
     report = sv.programs.from_jax(*sharded(models.attention, "mixed"))
     loaded, op = sv.load(report.save(tmp_path / "attention.shardviz")), report.collectives["op"][0]

@@ -109,6 +109,15 @@ def test_a_meshs_group_is_named_after_its_axis():
     assert steps(step, columns=["axes"]) == [(["world"],), (["tp"],)]
 
 
+def test_unnamed_axes_are_called_as_in_the_axes_subject():
+    def step():
+        mesh = init_device_mesh("cpu", (4,))
+        dist.all_reduce(torch.ones(1), group=mesh.get_group(0))
+        assert sv.axes.as_mesh(mesh).shape == {"dim_0": 4}
+
+    assert sv.programs.trace(step, ranks=4).mesh == {"dim_0": 4}
+
+
 def test_a_sparse_sum_costs_its_entries():
     def step():
         dist.all_reduce(torch.eye(1000)[:2].to_sparse())
@@ -266,6 +275,7 @@ def test_inside_a_job_every_rank_gets_the_report():
         ((lambda x: None,), {}, "missing a required argument"),
         ((print,), {"world_size": 0}, "world_size=0"),
         ((print,), {"world_size": 2.5}, "world_size=2.5"),
+        ((print,), {"allocate": "no"}, "True or False"),
         ((print,), {"ranks": "four"}, "ranks='four'"),
     ],
 )

@@ -64,6 +64,12 @@ def test_an_error_of_the_users_own_is_raised(cluster):
         parted(cluster, dist.all_reduce, lambda x: 1 / 0)
 
 
+def test_a_function_that_destroys_the_group_is_told_not_to(cluster):
+    with pytest.raises(sv.InputError, match="Leave out destroy_process_group"):
+        sv.programs.trace(lambda: dist.destroy_process_group(), ranks=cluster)
+    assert len(sv.programs.trace(dist.barrier, ranks=cluster).collectives) == 1
+
+
 def test_after_a_hang(cluster):
     def step():
         dist.barrier()

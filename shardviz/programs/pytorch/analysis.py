@@ -56,12 +56,14 @@ def trace(
     with team.checking():
         _check_call(fn, args)
         _check_world_size(world_size)
+        if not isinstance(allocate, bool):
+            raise InputError(f"allocate is True or False, not {allocate!r}.")
     source = Source(
         _again,
         {"fn": fn, "args": args, "ranks": ranks, "world_size": world_size, "allocate": allocate},
     )
     if world_size is None or (ranks is not None and world_size == team.size):
-        return ProgramReport.of(_traced(team, fn, args), team.origin, source)
+        return ProgramReport._of(_traced(team, fn, args), team.origin, source)
     with Cluster(1) as alone:  # a process of its own, since it gives up its real group
         try:
             program = _traced(team_for(alone), fn, args, int(world_size), allocate)
@@ -69,7 +71,7 @@ def trace(
             if not allocate:
                 error.args = (f"{error}\n\n{_NO_VALUES}",)
             raise
-    return ProgramReport.of(program, Origin(False, int(world_size)), source)
+    return ProgramReport._of(program, Origin(False, int(world_size)), source)
 
 
 def _again(fn: Callable[..., Any], args: tuple[Any, ...], **options: Any) -> ProgramReport:

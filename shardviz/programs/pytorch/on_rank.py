@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from shardviz.errors import InputError
 from shardviz.programs.pytorch import journal
 from shardviz.programs.pytorch.entries import Assumed, Ended
 
@@ -69,6 +70,8 @@ def record(
     group: ProcessGroup,
 ) -> None:
     """Run `fn` into the journal: in the real world, or as rank 0 of a fake one."""
+    import torch.distributed as dist
+
     from shardviz.programs.pytorch import stack
     from shardviz.programs.pytorch.agreement import Agreement
     from shardviz.programs.pytorch.fakes import fake_world
@@ -87,6 +90,11 @@ def record(
         try:
             with recorder.recording():
                 stack.call(fn, args)
+            if not dist.is_initialized():
+                raise InputError(
+                    "The function destroyed the default process group, which is the cluster's. "
+                    "Leave out destroy_process_group, and init_process_group too."
+                )
         except Exception as error:
             if agreement and agreement.is_broken:
                 log.write(Ended("parted"))

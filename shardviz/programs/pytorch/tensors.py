@@ -45,7 +45,7 @@ def facts_of(tensor: torch.Tensor) -> Facts:
 
 
 def axis_names(mesh: Any) -> tuple[str, ...]:
-    return mesh.mesh_dim_names or tuple(f"dim {index}" for index in range(mesh.ndim))
+    return mesh.mesh_dim_names or tuple(f"dim_{index}" for index in range(mesh.ndim))
 
 
 def uneven_heads(name: str, args: Sequence[Any]) -> tuple[int, tuple[str, ...], int] | None:

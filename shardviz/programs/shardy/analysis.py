@@ -198,4 +198,4 @@ def _program(module: Module, for_host: str | bytes | None, timeout: float | None
 
 def _report(program: Program, source: Source) -> ProgramReport:
     origin = Origin(measured=False, ranks=math.prod(program.mesh.values()))
-    return ProgramReport.of(program, origin, source)
+    return ProgramReport._of(program, origin, source)
