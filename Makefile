@@ -12,7 +12,7 @@ lab: $(VENV)/.base
 	$(BIN)/jupyter lab nbs/00_tour.ipynb
 
 test: $(VENV)/.test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-install: $(VENV)/.test
 	$(BIN)/pytest tests/install -m clean_install -rP $(ARGS)

@@ -19,7 +19,10 @@ SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
-QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+BROWSER_FLAGS = [
+    *("--disable-background-networking", "--disable-component-update", "--disable-quic"),
+    *("--disable-gpu", "--disable-software-rasterizer"),  # an emulated GPU takes a whole core
+]
 
 
 def find_chromium():
@@ -32,7 +35,7 @@ def chromium():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET_BROWSER)
+        browser = playwright.chromium.launch(executable_path=find_chromium(), args=BROWSER_FLAGS)
         try:
             yield browser
         finally:
