@@ -14,7 +14,7 @@ import numpy as np
 from shardviz.axes.boxes import boxes_of, total
 from shardviz.axes.limits import CACHED_NUMBERS
 from shardviz.axes.mesh import index_on
-from shardviz.axes.pieces import Axes, lies_in, ways
+from shardviz.axes.pieces import Axes, after, lies_in, merged, ways
 from shardviz.axes.problem import Problem
 from shardviz.axes.rule import REDUCTION, factors_of_kind
 from shardviz.axes.shapes import ITEM_SIZES
@@ -38,7 +38,7 @@ class Floor:
         self._reductions = factors_of_kind(rule, REDUCTION) if reduces else []
         self.factors = {*rule._factors_in[tensor], *self._reductions}  # those that it depends on
         self._reach = lru_cache(CACHED_NUMBERS // self._mesh.size)(self._reach_in_dim)
-        self._fits = lru_cache(None)(lies_in)
+        self._fits, self._places = lru_cache(None)(lies_in), lru_cache(None)(_places_to_scatter)
 
     def bytes(self, cuts: Sequence[int], begun: Sequence[Axes]) -> int:
         kept, parts = None, 1
@@ -61,15 +61,15 @@ class Floor:
 
     def _scatters(self, group: int, cuts: Sequence[int], begun: Sequence[Axes]) -> bool:
         """Whether the reduced axes may yet all cut dims of the result that are only sliced."""
-        sliced: Axes = ()
+        places: Axes = ()
         room = 1
         for factors, axes in zip(self._dims, self._given.dims, strict=True):
             start, count = _start_of_dim(factors, cuts, begun)
-            if ways(axes) % count == 0 and all(self._fits(piece, axes) for piece in start):
-                sliced += axes
-                room *= ways(axes) // count
+            if found := self._places(axes, start, count, group):
+                places += found
+                room *= math.gcd(ways(found), ways(axes) // count)
         pieces = (piece for factor in self._reductions for piece in begun[factor])
-        return room % group == 0 and all(self._fits(piece, sliced) for piece in pieces)
+        return room % group == 0 and all(self._fits(piece, places) for piece in pieces)
 
     def _reach_in_dim(self, dim: int, start: Axes, parts: int) -> np.ndarray:
         """For each rank, the most of its given range that its tile can cover."""
@@ -82,6 +82,16 @@ class Floor:
         low = np.maximum(first, self._boxes.starts[dim])
         high = np.minimum(first + span, self._boxes.stops[dim])
         return np.minimum(np.maximum(high - low, 0), tile)
+
+
+def _places_to_scatter(axes: Axes, start: Axes, count: int, group: int) -> Axes:
+    """Those of a result dim's axes that may come straight after the ones that it runs with."""
+    rest = after(axes, merged(start))
+    if rest is None or ways(axes) % count:
+        return ()
+    if ways(start) < count:
+        return rest if ways(axes) > count else ()
+    return tuple(axis for at, axis in enumerate(rest, 1) if group % ways(rest[:at]) == 0)
 
 
 def _start_of_dim(
