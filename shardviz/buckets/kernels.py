@@ -11,6 +11,7 @@ from shardviz.compute import kernel
 
 BLOCK = 2048  # ids whose cells are found at a time, within the first cache
 _MOST_PACKED = 32  # counts that are quicker kept in registers than in memory
+_MOST_COMPARED = 12  # ranks whose ids are quicker counted by comparing than by dividing
 _PACKED_RUN = 224  # under what a byte can count, and a multiple of any vector's width
 
 
@@ -103,13 +104,41 @@ def to_ranks(cells: np.ndarray, numbers: np.ndarray, owners: np.ndarray) -> None
 
 
 @kernel
+def count_by_comparing(ids: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> bool:
+    """Add to `counts` the ids between each two `starts`, unless one lies past the last."""
+    higher = 0  # ids of the ranks already counted
+    for top in range(len(counts), 0, -4):
+        a, b = starts[top], starts[top - 1]
+        c, d = starts[max(top - 2, 0)], starts[max(top - 3, 0)]
+        from_a = from_b = from_c = from_d = 0
+        for i in range(len(ids)):
+            id_ = uint64(ids[i])
+            from_a += id_ >= a
+            from_b += id_ >= b
+            from_c += id_ >= c
+            from_d += id_ >= d
+        if top == len(counts) and from_a:
+            return False
+        for step, total in enumerate((from_a, from_b, from_c, from_d)):
+            if 0 < top - step < len(counts):
+                counts[top - step] += total - higher
+                higher = total
+    counts[0] += len(ids) - higher
+    return True
+
+
+@kernel
 def count_ranks(
     ids: np.ndarray, numbers: np.ndarray, starts: np.ndarray, owners: np.ndarray, counts: np.ndarray
 ) -> None:
     """Add to `counts` how many ids go to each rank."""
     space = np.empty(BLOCK, np.uint32)
-    for first in range(0, len(ids), BLOCK):
-        block = ids[first : first + BLOCK]
+    compares = len(counts) <= _MOST_COMPARED
+    step = _PACKED_RUN if compares else BLOCK  # so short that the next ids load meanwhile
+    for first in range(0, len(ids), step):
+        block = ids[first : first + step]
+        if compares and count_by_comparing(block, starts, counts):
+            continue
         ranks = space[: len(block)]
         find_cells(block, numbers, starts, owners, ranks)
         to_ranks(ranks, numbers, owners)

@@ -51,8 +51,8 @@ def resolve(_scale):
         def theirs(module=module):
             return shardy.running_shardings(module)
 
-        options = {"equal": list.__eq__, "repeats": CALLS}
-        yield race(f"resolve, {name}", ours, "jaxlib", theirs, at_least=1, **options)
+        options = {"equal": list.__eq__, "repeats": CALLS, "at_least": 1}
+        yield race(f"resolve, {name}", ours, "jaxlib", theirs, **options)
         yield race(f"resolve, {name}, text never seen before", unseen, "jaxlib", theirs, **options)
 
 

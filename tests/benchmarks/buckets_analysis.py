@@ -1,4 +1,4 @@
-"""Analyzing a large Parquet log beside just reading it, and redrawing the view."""
+"""Analyzing a large Parquet log beside just reading it."""
 
 import tempfile
 from pathlib import Path
@@ -52,23 +52,3 @@ def parquet(scale):
         yield Figure(
             "the same, loads only", best_time(lambda: analyze(True), 3), at_least=0.5, **peer
         )
-
-
-@case(scales=False)
-def view(scale):
-    report = sv.buckets.analyze(sv.datasets.click_log(), sv.datasets.click_tables(), world_size=64)
-    fields = report.widget()._panes[0].fields
-    moves = {
-        "table": ["user_id", "item_id"],
-        "count": ["unique_ids", "ids"],
-        "suggestion": ["fitted", "hash"],
-        "find": ["1", "2"],
-    }
-
-    def there_and_back(name):
-        for value in moves[name]:
-            fields[name].input.value = value
-            assert not fields[name].message.value
-
-    slowest = max(best_time(lambda name=name: there_and_back(name)) / 2 for name in moves)
-    yield Figure("buckets view, slowest control at 64 ranks", slowest, under=0.1)

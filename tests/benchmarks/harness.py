@@ -108,17 +108,20 @@ def copy_time(size):
     return best_time(copy)
 
 
-def race(name, ours, peer, theirs, *, equal, at_least=None, touched_bytes=None, repeats=5):
+def race(name, ours, peer, theirs, *, equal, at_least=None, touched_bytes=None, repeats=3):
     """Check that both give `equal(ours, theirs)` outputs, then time both."""
     assert equal(ours(), theirs()), f"{name}: the outputs differ from {peer}'s"
     with peak_memory() as peak:
         result = ours()
     del result
+    # In turns, so that a slow spell of the machine falls on both.
+    turns = [(best_time(ours, 2), best_time(theirs, 2)) for _ in range(repeats)]
+    our_times, their_times = zip(*turns, strict=True)
     return Figure(
         name,
-        best_time(ours, repeats),
+        min(our_times),
         peer=peer,
-        peer_value=best_time(theirs, repeats),
+        peer_value=min(their_times),
         at_least=at_least,
         copy_seconds=copy_time(touched_bytes) if touched_bytes else None,
         peak_bytes=peak.bytes,

@@ -58,7 +58,7 @@ def measure_start(start):
         seconds = time.perf_counter() - began
         assert totals == [sum(range(8))] * 8
         memory = ranks_memory()
-        calls = sorted(best_time(empty_call, 1) for _ in range(301))
+        calls = sorted(best_time(empty_call, 1) for _ in range(501))
         return seconds, memory, calls[len(calls) // 2]
 
 
@@ -89,7 +89,7 @@ def start(scale):
     seconds, memory, call = measure_start(our_ranks)
     name = "8 ranks, to the first all-reduce"
     yield Figure(name, seconds, "s", "ipyparallel", theirs[0], at_least=5)
-    yield Figure(name, seconds, "s", "import torch", import_torch, at_least=1 / 2.5)
+    yield Figure("the same", seconds, "s", "import torch", import_torch, at_least=1 / 2.5)
     yield Figure("8 more ranks, from the same template", measure_start(our_ranks)[0])
     yield Figure("memory of 8 ranks", memory, "B", "ipyparallel", theirs[1], at_least=3)
     yield Figure(

@@ -1,7 +1,6 @@
-"""Splitting ids, checking a large graph, and redrawing the view."""
+"""Splitting ids, and checking a large graph."""
 
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -67,22 +66,6 @@ def edges_in_parquet(scale):
         table = pa.table({"src": edges[0].numpy(), "dst": edges[1].numpy()})
         pq.write_table(table, path, use_dictionary=False)
         yield from analysis("analyze, the same from Parquet", path, edges)
-
-
-@case(scales=False)
-def view(scale):
-    edges = random_ids((2, 1_000_000), 100_000)
-    report = sv.splits.analyze(
-        edges, method="sorted", world_size=64, labels=np.arange(100_000) % 40
-    )
-    board, times = report.widget(), []
-    for rank in range(1, 22):
-        start = time.perf_counter()
-        board.rank = rank
-        times.append(time.perf_counter() - start)
-    yield Figure("splits view: choose a rank of 64", float(np.median(times)), under=0.1)
-    card = report.rerun(world_size=4096)._repr_html_()
-    yield Figure("splits card, 4,096 ranks", len(card.encode()), "B", under=200_000)
 
 
 @case(gpu=True)

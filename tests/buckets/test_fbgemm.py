@@ -91,7 +91,7 @@ def test_managed_tables_are_routed_apart_from_the_others():
 def test_locate_and_loads(managed):
     for seed in range(CASES // 3):
         random = np.random.default_rng(seed)
-        layout = random_layout(random, int(random.choice([1, 3, 8])), managed=managed)
+        layout = random_layout(random, int(random.choice([1, 3, 6, 8, 9, 13])), managed=managed)
         sizes = [0] * (len(layout.features) - 1) + [30]
         ids, name = random_batch(random, layout, sizes)[1], layout.tables[-1].name
         sizes[-1] = len(ids)
@@ -103,3 +103,5 @@ def test_locate_and_loads(managed):
         assert located["rank"].tolist() == lengths.argmax(0).tolist(), seed
         assert located["local_id"].tolist() == local[permute].tolist(), seed
         assert layout.loads(name, ids).tolist() == lengths.sum(1).tolist(), seed
+        inside = (ids >= 0) & (ids < layout.tables[-1].rows)  # these alone take a quicker path
+        assert layout.loads(name, ids[inside]).tolist() == lengths[:, inside].sum(1).tolist(), seed
