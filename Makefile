@@ -43,10 +43,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.test-install: $(VENV)/.test
-	$(BIN)/pytest tests/install -m clean_install -rP $(ARGS)
-
-lint: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable '.[$*]'
 	@touch $@
 

@@ -53,6 +53,11 @@ class Rows:
         """What every batch of the column holds: "int32", "int64" or "string"."""
         return self._column(self.find(name)).dtype
 
+    def is_hex(self, name: str) -> bool | None:
+        """Whether the column is read as hexadecimal; None if it is not, but might be meant so."""
+        column = self._column(self.find(name))
+        return None if column.may_be_hex else column.spelling.kind == "hex"
+
     def count(self) -> int:
         """The number of rows. A text file is scanned once for it."""
         return sum(stop - start for _, start, stop in self._counted())

@@ -16,6 +16,7 @@ from shardviz.io.spelling import BadId, Spelling, guess_kind, is_missing
 
 FILES_SAMPLED = 4
 _BRACKETED = re.compile(r"\[[-\d.,\s]*\]")
+_LONG_DIGITS = re.compile(r"\s*[0-9a-fA-F]{8,16}\s*")
 _JOINED = re.compile(r"\d+([|; ]\d+)+")
 _ONE_NUMBER = re.compile(r"\d+|\d{1,3}( \d{3})+")
 _DATE_OR_FLAG = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b.*|true|false", re.IGNORECASE)
@@ -29,6 +30,7 @@ class Column:
     spelling: Spelling
     dtype: str  # of its ids: "int32", "int64" or "string"
     resembles: str  # what its text looks like: "integer", "hex" or "text"
+    may_be_hex: bool = False  # taken for decimal, though only a letter is missing
 
 
 def survey(holders: Sequence[tuple[Source, str]]) -> Column:
@@ -47,7 +49,9 @@ def survey(holders: Sequence[tuple[Source, str]]) -> Column:
     narrow = types == {pa.int32()}
     spelling = Spelling(kind, source.thousands, missing, listed and kind != "text", not narrow)
     dtype = "string" if kind == "text" else "int32" if narrow else "int64"
-    return Column(spelling, dtype, resembles)
+    is_guess = kind == "integer" and not _stated_kind(source, name)
+    may_be_hex = is_guess and bool(present) and all(map(_LONG_DIGITS.fullmatch, present))
+    return Column(spelling, dtype, resembles, may_be_hex)
 
 
 def _are_lists(texts: list[str]) -> bool:

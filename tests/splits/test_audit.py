@@ -231,3 +231,13 @@ def test_random_node_split(pyg):
 def test_bad_input_is_refused(splits, options, complaint):
     with pytest.raises(sv.InputError, match=complaint):
         audit(splits, **options)
+
+
+def test_digits_beside_hexadecimal_ids_are_not_guessed_to_be_decimal(tmp_path):
+    train, test = tmp_path / "train.csv", tmp_path / "test.csv"
+    train.write_text("node\n68fd1e64\n05db9164\n8cf07265\n12345678\n")
+    test.write_text("node\n12345678\n")
+    with pytest.raises(sv.InputError, match=r"test\.csv.*ids='hex'"):
+        sv.splits.audit({"train": train, "test": test})
+    report = sv.splits.audit({"train": train, "test": sv.File(test, ids="hex")})
+    assert report.conflicts["node"].tolist() == [0x12345678]

@@ -10,7 +10,7 @@ from shardviz.errors import InputError
 from shardviz.runtime import set_progress
 from shardviz.splits.ids import NODE
 from shardviz.splits.inputs.listing import Listing, Piece
-from shardviz.splits.inputs.tables import Batch
+from shardviz.splits.inputs.tables import Batch, StreamedTable
 from shardviz.splits.on_rank.agreement import agreed_form
 from shardviz.splits.on_rank.labels import Labels
 from shardviz.splits.on_rank.names import Names
@@ -38,6 +38,7 @@ class Intake:
         self.missing = 0
         self.guesses: set[str] = set()
         self._due = self._done = 0
+        self._places: dict[tuple[str, bool | None], str] = {}  # by node type and `Rows.is_hex`
         self._were_labels_given = False  # rather than found on a graph
 
     def sources(self, pieces: Sequence[Piece]) -> Iterator[Source]:
@@ -45,6 +46,7 @@ class Intake:
         self._due = sum(sum(piece.rows) // piece.parts for piece in pieces)
         for piece in pieces:
             for listing, rows in piece.listings():
+                self._refuse_mixed_radix(listing)
                 if listing.role in ("labels", "carried labels"):
                     self._were_labels_given |= listing.role == "labels"
                     self._read_labels(listing)
@@ -60,6 +62,19 @@ class Intake:
             yield batch
             self._done += batch.rows
             set_progress(READING * self._done / max(self._due, self._done, 1) * bool(self._due))
+
+    def _refuse_mixed_radix(self, listing: Listing) -> None:
+        """The same digits would be two different nodes, and so hide a leak."""
+        if not isinstance(table := listing.table, StreamedTable):
+            return
+        for node_type, column in zip(listing.types, table.names, strict=False):
+            self._places[node_type, table.rows.is_hex(column)] = f"{table.rows.name} ({column!r})"
+            sure, unsure = (self._places.get((node_type, is_hex)) for is_hex in (True, None))
+            if sure and unsure:
+                raise InputError(
+                    f"The ids in {sure} are hexadecimal, and those in {unsure} could be either "
+                    "that or decimal. Say which with sv.File(path, ids='hex') or ids='integer'."
+                )
 
     def _read_labels(self, listing: Listing) -> None:
         labels = self.labels.setdefault(listing.types[0], Labels(self.device))
