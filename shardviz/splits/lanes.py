@@ -3,7 +3,7 @@
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -12,6 +12,8 @@ LANES = 8
 
 def _has_compress() -> bool:
     """Without the instruction, LLVM's stand-in for it is slower than a plain loop."""
+    if config.CPU_NAME is not None:  # numba was told to compile for another CPU than this one
+        return False
     try:
         return binding.llvm_version_info[0] >= 20 and binding.get_host_cpu_features()["avx512vl"]
     except (KeyError, RuntimeError):  # not x86, or LLVM cannot tell
