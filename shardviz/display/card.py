@@ -60,6 +60,11 @@ def _columns(panel: Panel) -> Markup:
     def y(value: float) -> float:
         return round(floor - (floor - _TOP) * value / tallest, 1)
 
+    def above(value: float) -> float:
+        """Where a bar's label stands: over the bar, and over a guide that would strike it out."""
+        crossing = [y(guide) for guide in guides if 0 < y(value) - y(guide) < 16]
+        return min([y(value), *crossing]) - 5
+
     def label(words: str, left: str, top: float, anchor: str = "middle") -> Markup:
         return svg.element("text", words, x=left, y=top, fill=svg.GREY, text_anchor=anchor)
 
@@ -93,7 +98,7 @@ def _columns(panel: Panel) -> Markup:
         parts += [definition, svg.element("g", Markup().join(boxes), fill=fill)]
         if bars.text is not None:
             written = zip(bars.text, bars.at, tops, strict=True)
-            parts += [label(words, x(at), y(top) - 5) for words, at, top in written]
+            parts += [label(words, x(at), above(top)) for words, at, top in written]
     parts += [rule(value, stroke_width=1.4, stroke_dasharray="5 3") for value in guides]
     every = 1 if last - first <= 16 else int(round_step(last - first, 12))
     numbered = {at: f"{at:,}" for at in range(int(np.ceil(first)), int(last) + 1, every)}

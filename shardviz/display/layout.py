@@ -30,6 +30,7 @@ def layout(panel: Panel) -> Json:
         **SHARED,
         "height": panel.height,
         "margin": {"l": 6, "r": _room_for_labels(panel), "t": 14, "b": 6},
+        "minreducedheight": 16,  # or a low panel gives its tick labels no room
         "showlegend": False,  # drawn in HTML, where it can wrap
         "hovermode": panel.hover_by,
         "xaxis": axis(panel.x),

@@ -21,7 +21,7 @@ class Status(Report):
     >>> with sv.Cluster(2) as cluster:
     ...     status = cluster.status()
     >>> status.headline
-    'Both ranks are ready, on 1 machine.'
+    'Both ranks are ready, on 1 machine'
     >>> status.ranks[["rank", "host", "device", "state"]]
        rank       host device  state
     0     0  localhost    cpu  ready
@@ -48,15 +48,15 @@ class Status(Report):
         present = self.ranks[states != "missing"]
         where = f"on {counted(present['host'].nunique(), 'machine')}"
         if self._in_state("closed"):
-            return f"This cluster of {counted(size, 'rank')} is closed."
+            return f"This cluster of {counted(size, 'rank')} is closed"
         if len(present) < size:
             joined = f"{len(present):,} of {counted(size, 'rank')} have joined"
-            return f"{joined}, {where}." if len(present) else f"{joined}."
+            return f"{joined}, {where}" if len(present) else joined
         state = "busy" if self._in_state("busy") else "ready"
         if (count := len(self._in_state(state))) < size:
-            return f"{count:,} of {counted(size, 'rank')} are {state}, {where}."
+            return f"{count:,} of {counted(size, 'rank')} are {state}, {where}"
         subject = {1: "The one rank is", 2: "Both ranks are"}.get(size, f"All {size:,} ranks are")
-        return f"{subject} {state}, {where}."
+        return f"{subject} {state}, {where}"
 
     def _findings(self) -> Iterator[Finding]:
         if missing := self._in_state("missing"):

@@ -52,7 +52,9 @@ def clipped_text(view):
           if (!outer.width) return [];
           const cut = [...block.querySelectorAll("svg text")].filter(text => {
             const box = text.getBoundingClientRect();
-            return box.width && (box.left < outer.left - 1 || box.right > outer.right + 1);
+            const foot = text.closest("svg").getBoundingClientRect().bottom;
+            return box.width && (
+              box.left < outer.left - 1 || box.right > outer.right + 1 || box.bottom > foot + 2);
           });
           const frames = [block, ...[...block.querySelectorAll("table")].map(t => t.parentElement)];
           cut.push(...frames.filter(frame => frame.scrollWidth > frame.clientWidth + 1));

@@ -36,7 +36,7 @@ def test_status_measures_each_rank(cluster):
     grown = (after.ranks["memory"] - before.ranks["memory"]).tolist()
     assert [round(size / 1e8) for size in grown] == [0, 0, 1, 0]
     assert after.ranks["pid"].tolist() == cluster.run(os.getpid)
-    assert (after.headline, after.findings) == ("All 4 ranks are ready, on 1 machine.", [])
+    assert (after.headline, after.findings) == ("All 4 ranks are ready, on 1 machine", [])
 
 
 def test_status_follows_the_ranks_states(patient, tmp_path):
@@ -48,7 +48,7 @@ def test_status_follows_the_ranks_states(patient, tmp_path):
         call = threading.Thread(target=cluster.run, args=(hold,))
         call.start()
         eventually((tmp_path / "began").exists)
-        assert cluster.status().headline == "Both ranks are busy, on 1 machine."
+        assert cluster.status().headline == "Both ranks are busy, on 1 machine"
         (tmp_path / "seen").touch()
         call.join()
         with pytest.raises(sv.RankError):
@@ -63,7 +63,7 @@ def test_ranks_that_have_not_joined_are_shown_and_not_counted_as_measured(monkey
     monkeypatch.setenv("SHARDVIZ_TOKEN", "a token for this test only")
     with sv.Cluster.listen(16) as cluster:
         status, board = cluster.status(), cluster.widget()
-    assert (status.headline, status.origin.ranks) == ("0 of 16 ranks have joined.", 0)
+    assert (status.headline, status.origin.ranks) == ("0 of 16 ranks have joined", 0)
     assert [finding.code for finding in status.findings] == ["ranks-missing"]
     board.rank = 15
     assert board.rank == 15 and cluster.command in status.findings[0].message
