@@ -170,7 +170,7 @@ def test_no_file_runs_code(tmp_path):
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is not text"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1", "is a spreadsheet. Save it as CSV"),
         (b"PAR1\x15\x04", "damaged or cut short"),
-        (gzip.compress(b"id\n" + b"1\n" * 99)[:-12], "damaged or cut short"),
+        (gzip.compress(b"id\n" + b"1\n" * 99, mtime=0)[:-12], "damaged or cut short"),
         (b'[{"id": 1}]', "one JSON array"),
         (b'{"id": 1}\n\n{"id": 2\n', "line 3 is not a JSON object"),
         (b'{"id": 1}\n\n{"id": 1.23e15}\n', "line 3.*lost digits"),
