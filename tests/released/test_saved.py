@@ -1,4 +1,7 @@
-"""Every report that a release has saved still opens, whole. Never rewrite a file in `saved/`."""
+"""Every report that a release has saved still opens, whole. Never rewrite a file in `saved/`.
+
+Beside each stands a JSON file of `surface.member_values`, written by the release that saved it.
+"""
 
 import io
 import json
@@ -6,20 +9,35 @@ import zipfile
 from functools import cached_property
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import shardviz as sv
 from shardviz.io.archive import VERSION
 from shardviz.loading import KINDS
+from tests.released.surface import member_values
 
-SAVED = sorted(Path(__file__).parent.glob("saved/*.shardviz"))
+SAVED = sorted(Path(__file__).parents[1].glob("saved/*.shardviz"))
 each_file = pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
 
 
 def manifest_of(path):
     with zipfile.ZipFile(path) as archive:
         return json.loads(archive.read("report.json"))
+
+
+def assert_holds(now, saved, path):
+    """Later releases may add keys."""
+    if isinstance(saved, dict):
+        assert saved.keys() <= now.keys(), path
+        for key, value in saved.items():
+            assert_holds(now[key], value, f"{path}.{key}")
+    elif isinstance(saved, list):
+        for index, pair in enumerate(zip(now, saved, strict=True)):
+            assert_holds(*pair, f"{path}[{index}]")
+    else:
+        assert now == saved, path
 
 
 def test_every_kind_has_a_file_in_the_current_format():
@@ -35,11 +53,20 @@ def test_nothing_in_the_file_is_lost(path):
     with zipfile.ZipFile(path) as archive:
         for index, name in enumerate(manifest["frames"]):
             saved = pq.read_table(io.BytesIO(archive.read(f"frames/{index}.parquet")))
-            assert set(saved.column_names) <= set(report.frames[name].columns)
-            assert len(report.frames[name]) == saved.num_rows
+            opened = pa.Table.from_pandas(report.frames[name]).select(saved.column_names)
+            assert repr(opened.to_pylist()) == repr(saved.to_pylist()), name  # NaN equals NaN
+    written = json.loads(report.to_json())
+    for part in ("origin", "facts"):
+        assert_holds(written[part], manifest[part], part)
     for name in dir(report):
         if isinstance(getattr(type(report), name, None), property | cached_property):
             getattr(report, name)
+
+
+@each_file
+def test_its_members_give_what_its_release_gave(path):
+    recorded = json.loads(path.with_suffix(".json").read_text("utf-8"))
+    assert_holds(member_values(sv.load(path)), recorded, path.stem)
 
 
 @each_file
