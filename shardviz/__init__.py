@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shardviz.errors import InputError, RankError, ShardvizError
+from shardviz.lazy import lazy_names
 
 if TYPE_CHECKING:
     from shardviz import axes, buckets, collectives, datasets, programs, splits
@@ -37,27 +38,16 @@ __all__ = [
     "splits",
 ]
 
-_HOMES = {
-    "Cluster": "runtime",
-    "File": "io",
-    "Finding": "report",
-    "PerRank": "runtime",
-    "Report": "report",
-    "dashboard": "overview",
-    "load": "loading",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"shardviz.{_HOMES[name]}"), name)
-    if name in __all__:
-        return importlib.import_module(f"shardviz.{name}")
-    raise AttributeError(f"module 'shardviz' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "io": ["File"],
+        "loading": ["load"],
+        "overview": ["dashboard"],
+        "report": ["Finding", "Report"],
+        "runtime": ["Cluster", "PerRank"],
+    },
+)
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from shardviz import buckets
-from shardviz.errors import InputError
+from shardviz.checks import whole
 
 __all__ = ["click_log", "click_tables", "community_graph"]
 
@@ -25,7 +25,7 @@ def click_log(rows: int = 100_000, *, seed: int = 0) -> pd.DataFrame:
     Users are hashed over a huge id space. Items are numbered by age, and old ones are the most
     popular. Countries have arbitrary codes, and a few of them bring most of the clicks.
     """
-    _require_count("rows", rows, 1)
+    whole("rows", rows, 1, None)
     random = _generator(seed)
     users = random.integers(0, _USER_SPACE, max(1, rows // 20))
     # Age explains popularity only roughly.
@@ -61,8 +61,8 @@ def community_graph(
 
     Each friendship is listed once, in random order, and every node has at least one.
     """
-    _require_count("communities", communities, 1)
-    _require_count("nodes", nodes, 2 * communities)
+    whole("communities", communities, 1, None)
+    whole("nodes", nodes, 2 * communities, None)
     random = _generator(seed)
     # Every community gets two members; the rest make their sizes uneven.
     rest = _zipf(random, communities, nodes - 2 * communities, exponent=1, offset=2)
@@ -94,7 +94,7 @@ def _zipf(
 
 
 def _generator(seed: int) -> np.random.Generator:
-    _require_count("seed", seed, 0)
+    whole("seed", seed, 0, None)
     return np.random.default_rng(seed)
 
 
@@ -102,8 +102,3 @@ def _synthetic(**columns: np.ndarray) -> pd.DataFrame:
     frame = pd.DataFrame(columns)
     frame.attrs["synthetic"] = True
     return frame
-
-
-def _require_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name}={value!r} will not do: pass a whole number of at least {least}.")

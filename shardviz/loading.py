@@ -1,10 +1,11 @@
 """Opening saved reports."""
 
-import importlib
+import pkgutil
 
 from shardviz.errors import InputError
-from shardviz.io.archive import damaged, read_archive
-from shardviz.report import SEVERITIES, Finding, Origin, PathLike, Report
+from shardviz.report import PathLike, Report
+from shardviz.report.archive import damaged, read_archive
+from shardviz.report.migrations import migrated
 
 # A file names only a kind, never a class: nothing outside this table is ever imported for it.
 KINDS = {
@@ -39,15 +40,10 @@ def load(path: PathLike) -> Report:
             f"{path} holds a report of the kind {kind!r}, which this shardviz does not know. "
             "Upgrade shardviz to open it."
         )
-    module, name = KINDS[kind].split(":")
-    report_class = getattr(importlib.import_module(module), name)
+    report_class = pkgutil.resolve_name(KINDS[kind])
     try:
-        report = report_class._restore(manifest["facts"], frames, Origin(**manifest["origin"]))
-        # As saved, not worked out again: a later release may judge or word them differently.
-        report.headline = str(manifest["headline"])
-        findings = [Finding(**finding) for finding in manifest["findings"]]
-        report.findings = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+        report = report_class._open(*migrated(manifest, frames))
         repr(report)
-    except Exception as error:  # whatever is missing or mistyped, the cause and cure are the same
+    except Exception as error:  # whatever is missing or mistyped, the cause and fix are the same
         raise damaged(path, error) from error
     return report

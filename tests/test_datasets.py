@@ -39,7 +39,7 @@ def test_the_communities_are_real():
 
 
 def test_bad_sizes_are_refused():
-    with pytest.raises(sv.InputError, match=r"rows=0\.5 .* at least 1"):
+    with pytest.raises(sv.InputError, match=r"rows .* at least 1, not 0\.5"):
         sv.datasets.click_log(0.5)
-    with pytest.raises(sv.InputError, match=r"nodes=10 .* at least 16"):
+    with pytest.raises(sv.InputError, match=r"nodes .* at least 16, not 10"):
         sv.datasets.community_graph(10)

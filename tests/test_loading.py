@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardviz as sv
-from shardviz.io import archive
-from shardviz.report import Comparison, Origin
+from shardviz.report import Comparison, Origin, archive, migrations
 
 FRAME = pd.DataFrame(
     {
@@ -108,10 +107,40 @@ def test_foreign_and_newer_files(saved, tmp_path):
     ]:
         with pytest.raises(sv.InputError, match=cause):
             sv.load(path)
-    with pytest.raises(sv.InputError, match=r"format version 2.*Upgrade"):
-        sv.load(edited(saved, lambda manifest: manifest.update(version=2)))
+    with pytest.raises(sv.InputError, match=r"format version 99.*Upgrade"):
+        sv.load(edited(saved, lambda manifest: manifest.update(version=99)))
     with pytest.raises(sv.InputError, match=r"kind 'os:system'.*Upgrade"):
         sv.load(edited(saved, lambda manifest: manifest.update(kind="os:system")))
+
+
+def test_an_older_file_goes_through_each_later_migration_in_turn(saved, monkeypatch):
+    def step(number):
+        def apply(manifest, frames):
+            manifest["headline"] += f" {number}"
+            frames["rows"][f"added {number}"] = number
+
+        return apply
+
+    monkeypatch.setattr(migrations, "STEPS", [step(2), step(3)])
+    for module in (migrations, archive):
+        monkeypatch.setattr(module, "VERSION", 3)
+    for version, added in [(1, [2, 3]), (2, [3]), (3, [])]:
+        loaded = sv.load(edited(saved, lambda manifest, v=version: manifest.update(version=v)))
+        assert loaded.headline.split()[2:] == [*map(str, added)]
+        assert list(loaded.rows.columns[4:]) == [f"added {number}" for number in added]
+    with pytest.raises(sv.InputError, match="no format version 0"):
+        sv.load(edited(saved, lambda manifest: manifest.update(version=0)))
+
+
+def test_mistyped_facts_are_refused_by_name(saved):
+    with pytest.raises(sv.InputError, match=r"damaged.*Expected `str`.*title"):
+        sv.load(edited(saved, lambda manifest: manifest["facts"].update(title=[])))
+
+
+@pytest.mark.parametrize("origin", [Origin.read(8, "7 dumps"), Origin.estimated(8, "h100")])
+def test_read_and_estimated_origins_are_saved(origin, tmp_path):
+    loaded = sv.load(Comparison("None", {"rows": FRAME}, origin).save(tmp_path / "report"))
+    assert loaded.origin == origin and not loaded.origin.measured
 
 
 @given(st.data())

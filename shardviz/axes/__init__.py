@@ -13,8 +13,10 @@ Neither torch nor JAX is imported until one of their objects is asked for.
 """
 
 from shardviz.axes.analysis import reshard_plan, resolve, tiles
-from shardviz.axes.forms import as_mesh, as_rule, as_sharding
-from shardviz.axes.mesh import Mesh
+from shardviz.axes.model.mesh import Mesh
+from shardviz.axes.model.rule import Rule
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.notation.forms import as_mesh, as_rule, as_sharding
 from shardviz.axes.plan import Plan
 from shardviz.axes.products import convolution, einsum, elementwise, matmul
 from shardviz.axes.rearrangements import (
@@ -29,9 +31,7 @@ from shardviz.axes.rearrangements import (
     transpose,
 )
 from shardviz.axes.report import Reshard, Tiles
-from shardviz.axes.rule import Rule
 from shardviz.axes.run import Run
-from shardviz.axes.sharding import Sharding
 
 __all__ = [
     "Mesh",

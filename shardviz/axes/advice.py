@@ -5,19 +5,19 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, combinations, islice
 
 from shardviz.axes.boxes import boxes_of
-from shardviz.axes.forms import written_as
-from shardviz.axes.mesh import all_axes
-from shardviz.axes.move import padding_share
-from shardviz.axes.pieces import Axes, any_clash, merged, trimmed
-from shardviz.axes.problem import Assignment, Problem
-from shardviz.axes.projection import dims_from
-from shardviz.axes.rule import tensor_names
-from shardviz.axes.shapes import ITEM_SIZES
-from shardviz.axes.sharding import Sharding, checked, laid_out, tiling_axes
+from shardviz.axes.model.mesh import all_axes
+from shardviz.axes.model.move import padding_share
+from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.projection import dims_from
+from shardviz.axes.model.rule import tensor_names
+from shardviz.axes.model.shapes import ITEM_SIZES
+from shardviz.axes.model.sharding import Sharding, checked, laid_out, tiling_axes
+from shardviz.axes.model.subaxes import Axes, any_clash, merged, trimmed
+from shardviz.axes.notation.forms import written_as
 from shardviz.axes.steps import Choice
 from shardviz.axes.strategies import STRATEGIES
-from shardviz.display import byte_size, listed
 from shardviz.errors import InputError
+from shardviz.text import byte_size, listed
 
 EFFORT = 600  # tensors priced, on a small mesh
 

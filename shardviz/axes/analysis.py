@@ -5,21 +5,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardviz.axes import move as moves
-from shardviz.axes.forms import array_layout, as_mesh, as_rule, moved_to, own_mesh, sharding_for
 from shardviz.axes.limits import shown
-from shardviz.axes.mesh import Mesh, all_axes
-from shardviz.axes.pieces import axes_text
+from shardviz.axes.model import move as moves
+from shardviz.axes.model.mesh import Mesh, all_axes
+from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.rule import Rule, Shape, tensor_names
+from shardviz.axes.model.shapes import as_dtype, as_shape, check_fits_rule, check_size
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import axes_text
+from shardviz.axes.notation.forms import (
+    array_layout,
+    as_mesh,
+    as_rule,
+    moved_to,
+    own_mesh,
+    sharding_for,
+)
 from shardviz.axes.plan import Plan
-from shardviz.axes.problem import Assignment, Problem
 from shardviz.axes.report import Reshard, Tiles
-from shardviz.axes.rule import Rule, Shape, tensor_names
-from shardviz.axes.shapes import as_dtype, as_shape, check_fits_rule, check_size
-from shardviz.axes.sharding import Sharding
 from shardviz.axes.strategies import STRATEGIES
-from shardviz.display import counted
 from shardviz.errors import InputError, unknown
-from shardviz.report import Source
+from shardviz.report import Invocation
+from shardviz.text import counted
 
 
 def resolve(
@@ -63,7 +70,7 @@ def resolve(
     _check_pending(problem, choice.assignment)
     arguments = {"rule": rule, "mesh": mesh, "operands": operands, "results": results}
     arguments |= {"shapes": shapes, "dtype": dtype, "strategy": strategy, "op": op}
-    return Plan(problem, strategy, choice, Source(resolve, arguments))
+    return Plan(problem, strategy, choice, Invocation(resolve, arguments))
 
 
 def reshard_plan(
@@ -82,7 +89,7 @@ def reshard_plan(
         ends = moved_to(on, shape, ends[0]), moved_to(on, shape, ends[1])
     move = moves.checked(moves.Move(shape, *ends, dtype))
     arguments = {"shape": shape, "source": source, "target": target, "mesh": mesh, "dtype": dtype}
-    return Reshard(move, Source(reshard_plan, arguments))
+    return Reshard(move, Invocation(reshard_plan, arguments))
 
 
 def tiles(array: Any, sharding: Any = None, *, mesh: Any = None, dtype: Any = None) -> Tiles:
@@ -107,7 +114,7 @@ def tiles(array: Any, sharding: Any = None, *, mesh: Any = None, dtype: Any = No
     if on is not None and _differs(given.mesh, on):
         given = moved_to(on, shape, given)
     arguments = {"array": shape, "sharding": sharding, "mesh": mesh, "dtype": dtype}
-    return Tiles(shape, given, dtype, Source(tiles, arguments))
+    return Tiles(shape, given, dtype, Invocation(tiles, arguments))
 
 
 def _dtype_of(array: Any, dtype: Any) -> str:

@@ -13,11 +13,11 @@ import numpy as np
 
 from shardviz.axes.boxes import boxes_of, total
 from shardviz.axes.limits import CACHED_NUMBERS
-from shardviz.axes.mesh import index_on
-from shardviz.axes.pieces import Axes, after, lies_in, merged, ways
-from shardviz.axes.problem import Problem
-from shardviz.axes.rule import REDUCTION, factors_of_kind
-from shardviz.axes.shapes import ITEM_SIZES
+from shardviz.axes.model.mesh import index_on
+from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.rule import REDUCTION, factors_of_kind
+from shardviz.axes.model.shapes import ITEM_SIZES
+from shardviz.axes.model.subaxes import Axes, after, lies_in, merged, ways
 
 
 class Floor:

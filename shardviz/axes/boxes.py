@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardviz.axes.mesh import index_on
-from shardviz.axes.pieces import ways
-from shardviz.axes.rule import Shape
-from shardviz.axes.sharding import Sharding
+from shardviz.axes.model.mesh import index_on
+from shardviz.axes.model.rule import Shape
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import ways
 
 
 class Boxes(NamedTuple):

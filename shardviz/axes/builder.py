@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any
 
 from shardviz.axes.limits import MAX_NDIM, at_most, shown
-from shardviz.axes.rule import PASS_THROUGH, Rule, Shape, checked, factor_name
-from shardviz.axes.shapes import check_size
+from shardviz.axes.model.rule import PASS_THROUGH, Rule, Shape, checked, factor_name
+from shardviz.axes.model.shapes import check_size
 from shardviz.errors import InputError
 
 Place = tuple[int, int]  # (tensor, dim); operands come first

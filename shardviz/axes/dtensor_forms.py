@@ -9,10 +9,10 @@ import numpy as np
 
 from shardviz.axes.boxes import boxes_of
 from shardviz.axes.limits import shown
-from shardviz.axes.mesh import Mesh, all_axes
-from shardviz.axes.pieces import Axes, Axis, ways
-from shardviz.axes.shapes import as_shape, check_ndim
-from shardviz.axes.sharding import Sharding, checked, laid_out
+from shardviz.axes.model.mesh import Mesh, all_axes
+from shardviz.axes.model.shapes import as_shape, check_ndim
+from shardviz.axes.model.sharding import Sharding, checked, laid_out
+from shardviz.axes.model.subaxes import Axes, Axis, ways
 from shardviz.axes.tuple_forms import check_whole_axes, needs_mesh
 from shardviz.errors import InputError
 

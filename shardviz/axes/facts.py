@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardviz.axes.forms import as_rule, sharding_for
-from shardviz.axes.mesh import Mesh
-from shardviz.axes.pieces import Axes, Axis
-from shardviz.axes.problem import Problem
-from shardviz.axes.rule import Shape
-from shardviz.axes.shapes import as_dtype, as_shape
-from shardviz.axes.sharding import Sharding
+from shardviz.axes.model.mesh import Mesh
+from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.rule import Shape
+from shardviz.axes.model.shapes import as_dtype, as_shape
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import Axes, Axis
+from shardviz.axes.notation.forms import as_rule, sharding_for
 from shardviz.axes.steps import Candidate, Choice, Step, Trim
 
 Facts = Mapping[str, Any]

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardviz.axes.advice import Suggestion
-from shardviz.axes.mesh import all_axes
-from shardviz.axes.move import padding_share
-from shardviz.axes.pieces import axes_text, ways, without
-from shardviz.axes.problem import Assignment, Problem
-from shardviz.axes.rule import NEED_REPLICATION, PERMUTATION, Rule, Shape, tensor_names
-from shardviz.axes.shapes import ITEM_SIZES
-from shardviz.axes.sharding import Sharding, tiling_axes
+from shardviz.axes.model.mesh import all_axes
+from shardviz.axes.model.move import padding_share
+from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.rule import NEED_REPLICATION, PERMUTATION, Rule, Shape, tensor_names
+from shardviz.axes.model.shapes import ITEM_SIZES
+from shardviz.axes.model.sharding import Sharding, tiling_axes
+from shardviz.axes.model.subaxes import axes_text, ways, without
 from shardviz.axes.steps import Choice
-from shardviz.display import byte_size, counted, listed
 from shardviz.report import Finding
+from shardviz.text import byte_size, counted, listed
 
 WASTEFUL_PADDING = 0.1
 LARGE_REPLICA = 2**20  # bytes

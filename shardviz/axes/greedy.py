@@ -2,9 +2,9 @@
 
 import operator
 
-from shardviz.axes.pieces import Axes, axes_text, is_prefix, trimmed, ways
-from shardviz.axes.problem import Problem
-from shardviz.axes.rule import NEED_REPLICATION, PASS_THROUGH, PERMUTATION, REDUCTION
+from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.rule import NEED_REPLICATION, PASS_THROUGH, PERMUTATION, REDUCTION
+from shardviz.axes.model.subaxes import Axes, axes_text, is_prefix, trimmed, ways
 from shardviz.axes.steps import Candidate, Step, Trim
 
 _KINDS = (NEED_REPLICATION, PERMUTATION, REDUCTION, PASS_THROUGH)

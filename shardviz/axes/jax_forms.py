@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shardviz.axes.mesh import Mesh
-from shardviz.axes.pieces import axes_text
-from shardviz.axes.sharding import Sharding
+from shardviz.axes.model.mesh import Mesh
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import axes_text
 from shardviz.axes.tuple_forms import check_whole_axes, entries_of, from_entries
 from shardviz.errors import InputError
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from shardviz.axes.boxes import Boxes
-from shardviz.axes.mesh import index_on
-from shardviz.axes.move import Move
-from shardviz.axes.pieces import ways
+from shardviz.axes.model.mesh import index_on
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.subaxes import ways
 from shardviz.axes.sample import LARGEST_VALUE, Op, carrier, values
 from shardviz.axes.transfers import exchange_transfers, reduction_groups
 from shardviz.collectives import exchange, group_device, rank_and_size

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from shardviz.axes.pieces import Axes, axes_text, common_prefix, merged, ways
-from shardviz.axes.problem import Problem
-from shardviz.axes.projection import Projection, dims_from, project, reached
-from shardviz.axes.rule import tensor_names
+from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.projection import Projection, dims_from, project, reached
+from shardviz.axes.model.rule import tensor_names
+from shardviz.axes.model.subaxes import Axes, axes_text, common_prefix, merged, ways
 from shardviz.axes.steps import Choice, Step
 
 

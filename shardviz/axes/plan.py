@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Self
 
 from shardviz.axes import facts, findings
 from shardviz.axes.advice import Suggestion, suggestions
-from shardviz.axes.move import Move
-from shardviz.axes.pieces import Axes, axes_text, ways
-from shardviz.axes.problem import Problem
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.rule import tensor_names
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import Axes, axes_text, ways
 from shardviz.axes.report import Moving, frame, storable
-from shardviz.axes.rule import tensor_names
-from shardviz.axes.sharding import Sharding
 from shardviz.axes.steps import Choice, Step
 from shardviz.axes.strategies import STRATEGIES
-from shardviz.display import byte_size, shorten
-from shardviz.report import Finding, Source
+from shardviz.report import Finding, Invocation
+from shardviz.text import byte_size, shorten
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,7 +46,7 @@ class Plan(Moving):
     _frame_names = ("reshards", "factors", "strategies", "loads")
 
     def __init__(
-        self, problem: Problem, strategy: str, choice: Choice, source: Source | None = None
+        self, problem: Problem, strategy: str, choice: Choice, source: Invocation | None = None
     ) -> None:
         super().__init__(problem.mesh, source)
         self.rule, self.strategy = problem.rule, strategy
@@ -126,7 +126,7 @@ class Plan(Moving):
         return suggestions(self._problem, self.strategy, self._choices)
 
     @cached_property
-    def _facts(self) -> facts.Facts:  # type: ignore[override]
+    def _facts(self) -> facts.Facts:
         problem, choice = facts.problem_facts(self._problem), facts.choice_facts(self._choice)
         return {**problem, "strategy": self.strategy, **choice}
 

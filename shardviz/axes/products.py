@@ -7,9 +7,9 @@ from typing import Any
 
 from shardviz.axes.builder import Builder, Place, as_widths, one_a_dim
 from shardviz.axes.limits import shown
-from shardviz.axes.mesh import whole_number
-from shardviz.axes.rule import PASS_THROUGH, PERMUTATION, REDUCTION, Rule, Shape
-from shardviz.axes.shapes import as_shape
+from shardviz.axes.model.mesh import whole_number
+from shardviz.axes.model.rule import PASS_THROUGH, PERMUTATION, REDUCTION, Rule, Shape
+from shardviz.axes.model.shapes import as_shape
 from shardviz.errors import InputError
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"

@@ -8,8 +8,15 @@ import numpy as np
 
 from shardviz.axes.builder import Builder, as_dim, as_dims, as_integer, as_widths, one_a_dim
 from shardviz.axes.limits import shown
-from shardviz.axes.rule import NEED_REPLICATION, PASS_THROUGH, PERMUTATION, REDUCTION, Rule, Shape
-from shardviz.axes.shapes import as_shape
+from shardviz.axes.model.rule import (
+    NEED_REPLICATION,
+    PASS_THROUGH,
+    PERMUTATION,
+    REDUCTION,
+    Rule,
+    Shape,
+)
+from shardviz.axes.model.shapes import as_shape
 from shardviz.errors import InputError
 
 

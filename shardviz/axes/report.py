@@ -11,16 +11,16 @@ import numpy as np
 from shardviz.axes import facts, findings
 from shardviz.axes.boxes import boxes_of, total
 from shardviz.axes.limits import MAX_NDIM, at_most
-from shardviz.axes.mesh import Mesh, devices_by_rank, whole_number
-from shardviz.axes.move import Move, checked
-from shardviz.axes.pieces import ways
-from shardviz.axes.rule import Shape
-from shardviz.axes.shapes import ITEM_SIZES, shape_text
-from shardviz.axes.sharding import Sharding, tiling_axes
+from shardviz.axes.model.mesh import Mesh, devices_by_rank, whole_number
+from shardviz.axes.model.move import Move, checked
+from shardviz.axes.model.rule import Shape
+from shardviz.axes.model.shapes import ITEM_SIZES, shape_text
+from shardviz.axes.model.sharding import Sharding, tiling_axes
+from shardviz.axes.model.subaxes import ways
 from shardviz.axes.transfers import traffic_table
-from shardviz.display import byte_size, counted
 from shardviz.errors import InputError
-from shardviz.report import Comparison, Finding, Origin, Report, Source
+from shardviz.report import Comparison, Finding, Invocation, Origin, Report
+from shardviz.text import byte_size, counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,10 +47,10 @@ class Computed(Report):
     mesh: Mesh
     _frame_names: ClassVar[tuple[str, ...]]  # each is a cached property
 
-    def __init__(self, mesh: Mesh, source: Source | None) -> None:
+    def __init__(self, mesh: Mesh, source: Invocation | None) -> None:
         self.mesh = mesh
         self.origin = Origin(False, mesh.size)
-        self._source = source
+        self._invocation = source
 
     @classmethod
     def _from_facts(cls, saved: facts.Facts) -> Self:
@@ -150,7 +150,7 @@ class Reshard(Moving):
     view = "shardviz.axes.view:ReshardView"
     _frame_names = ("reshards", "loads")
 
-    def __init__(self, move: Move, source: Source | None = None) -> None:
+    def __init__(self, move: Move, source: Invocation | None = None) -> None:
         super().__init__(move.source.mesh, source)
         self.shape, self.source, self.target = move.shape, move.source, move.target
         self._move = move
@@ -173,7 +173,7 @@ class Reshard(Moving):
         return run_moves(self._moves, None, (), ranks=ranks)
 
     @cached_property
-    def _facts(self) -> facts.Facts:  # type: ignore[override]
+    def _facts(self) -> facts.Facts:
         ends = {"source": self.source, "target": self.target}
         return {
             name: facts.tensor_facts(self.shape, end, self._move.dtype)
@@ -214,7 +214,7 @@ class Tiles(Computed):
     _frame_names = ("tiles",)
 
     def __init__(
-        self, shape: Shape, sharding: Sharding, dtype: str, source: Source | None = None
+        self, shape: Shape, sharding: Sharding, dtype: str, source: Invocation | None = None
     ) -> None:
         super().__init__(sharding.mesh, source)
         self.shape, self.sharding, self._dtype = shape, sharding, dtype
@@ -247,7 +247,7 @@ class Tiles(Computed):
         return frame(columns)
 
     @cached_property
-    def _facts(self) -> facts.Facts:  # type: ignore[override]
+    def _facts(self) -> facts.Facts:
         return facts.tensor_facts(self.shape, self.sharding, self._dtype)
 
     @classmethod

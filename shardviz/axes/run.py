@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardviz.axes import findings, move, sharding
+from shardviz.axes import findings
 from shardviz.axes.boxes import total
 from shardviz.axes.limits import MAX_RUN_BYTES, MAX_RUN_PRODUCTS
-from shardviz.axes.pieces import ways
-from shardviz.axes.problem import Assignment, Problem
+from shardviz.axes.model import move, sharding
+from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.rule import tensor_names
+from shardviz.axes.model.subaxes import ways
 from shardviz.axes.report import compare_traffic, frame, traffic_frame
-from shardviz.axes.rule import tensor_names
 from shardviz.axes.sample import Op, op_of, values
-from shardviz.display import byte_size
 from shardviz.errors import InputError
-from shardviz.report import Comparison, Finding, Report, Source
+from shardviz.report import Comparison, Finding, Invocation, Report
 from shardviz.runtime import Ranks, team_for
 from shardviz.runtime.capacity import free_memory
+from shardviz.text import byte_size
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -112,7 +113,7 @@ def run_moves(
     frames = {"reshards": frame(reshards), "traffic": traffic_frame(sent.sum(axis=1))}
     facts = {"op": runs and runs.name, "skipped": op if isinstance(op, str) else None}
     arguments = {"moves": moves, "op": op, "assignment": assignment, "ranks": ranks}
-    return Run(facts, frames, team.origin, Source(run_moves, arguments))
+    return Run(facts, frames, team.origin, Invocation(run_moves, arguments))
 
 
 def _on_rank(*arguments: Any, group: Any) -> list[Any]:

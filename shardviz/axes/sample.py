@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardviz.axes.pieces import lies_in, ways
-from shardviz.axes.problem import Assignment, Problem
-from shardviz.axes.projection import reached
-from shardviz.axes.rule import (
+from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.projection import reached
+from shardviz.axes.model.rule import (
     NEED_REPLICATION,
     PASS_THROUGH,
     PLAIN_OPS,
@@ -24,7 +23,8 @@ from shardviz.axes.rule import (
     factors_of_kind,
     product_shapes,
 )
-from shardviz.axes.shapes import ITEM_SIZES
+from shardviz.axes.model.shapes import ITEM_SIZES
+from shardviz.axes.model.subaxes import lies_in, ways
 
 LARGEST_VALUE = 100
 _CARRIERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}

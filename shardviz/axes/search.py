@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from shardviz.axes.bounds import Floor
-from shardviz.axes.mesh import all_axes
-from shardviz.axes.pieces import Axes, Axis, clash, lies_in, merged, ways
-from shardviz.axes.problem import Assignment, Problem
-from shardviz.axes.rule import NEED_REPLICATION, PERMUTATION
+from shardviz.axes.model.mesh import all_axes
+from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.rule import NEED_REPLICATION, PERMUTATION
+from shardviz.axes.model.subaxes import Axes, Axis, clash, lies_in, merged, ways
 from shardviz.axes.steps import Choice, Step, plain_candidate
-from shardviz.display import byte_size
+from shardviz.text import byte_size
 
 # Counted in floors on a small mesh, not in seconds, so that every machine gives the same answer.
 EFFORT = 30_000

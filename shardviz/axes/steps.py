@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardviz.axes.pieces import Axes, axes_text, ways
+from shardviz.axes.model.subaxes import Axes, axes_text, ways
 
 
 class Candidate(NamedTuple):

@@ -4,10 +4,8 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from shardviz.axes.greedy import assign_greedily
-from shardviz.axes.overflow import respread
-from shardviz.axes.pieces import Axes, Axis, common_prefix, merged, overlap, trimmed, ways
-from shardviz.axes.problem import Problem
-from shardviz.axes.rule import (
+from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.rule import (
     NEED_REPLICATION,
     PERMUTATION,
     batching_factors,
@@ -15,8 +13,10 @@ from shardviz.axes.rule import (
     in_every_tensor,
     tensor_names,
 )
+from shardviz.axes.model.sharding import tiling_axes
+from shardviz.axes.model.subaxes import Axes, Axis, common_prefix, merged, overlap, trimmed, ways
+from shardviz.axes.overflow import respread
 from shardviz.axes.search import cheapest
-from shardviz.axes.sharding import tiling_axes
 from shardviz.axes.steps import Choice, Step, Trim, plain_candidate
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shardviz.axes.limits import CACHED_NUMBERS, MAX_TRAFFIC_RANKS
-from shardviz.axes.mesh import all_axes, index_on
-from shardviz.axes.move import Move
-from shardviz.axes.pieces import ways, without
-from shardviz.axes.sharding import tiling_axes
+from shardviz.axes.model.mesh import all_axes, index_on
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.sharding import tiling_axes
+from shardviz.axes.model.subaxes import ways, without
 from shardviz.errors import InputError
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardviz.axes.mesh import Mesh, axis_of, in_mesh_order
-from shardviz.axes.pieces import Axes
-from shardviz.axes.sharding import Sharding, checked, tiling_axes
+from shardviz.axes.model.mesh import Mesh, axis_of, in_mesh_order
+from shardviz.axes.model.sharding import Sharding, checked, tiling_axes
+from shardviz.axes.model.subaxes import Axes
 from shardviz.errors import InputError
 
 

@@ -10,8 +10,9 @@ from shardviz.buckets.on_rank.opening import open_share, repeatable
 from shardviz.buckets.on_rank.shares import Share
 from shardviz.buckets.report import BucketReport
 from shardviz.buckets.tables import MOST_ROWS, Table, as_list, as_table, with_buckets
-from shardviz.errors import InputError, flag, unknown, whole
-from shardviz.report import Source
+from shardviz.checks import flag, whole
+from shardviz.errors import InputError, unknown
+from shardviz.report import Invocation
 from shardviz.runtime import PerRank, Ranks, Team, team_for
 
 MOST_CELLS = 1 << 23  # buckets and shards of all tables together
@@ -67,7 +68,7 @@ def analyze(
     summary = team.run(on_rank.summarize, shares, request, label="Routing ids")[0]
     facts, frames = facts_and_frames(summary, request)
     facts["inferred"] = given is None
-    return BucketReport(facts, frames, team.origin_for(world), Source(analyze, arguments))
+    return BucketReport(facts, frames, team.origin_for(world), Invocation(analyze, arguments))
 
 
 def _inferred(data: Any, team: Team, dealt: bool) -> list[Table]:

@@ -7,9 +7,9 @@ import pandas as pd
 
 from shardviz.buckets.balance import times
 from shardviz.buckets.layout import moved_rows
-from shardviz.display import counted, listed
 from shardviz.errors import InputError
 from shardviz.report import Comparison, Finding, Origin
+from shardviz.text import counted, listed
 
 if TYPE_CHECKING:
     from shardviz.buckets.report import BucketReport

@@ -11,10 +11,8 @@ import numpy as np
 from shardviz.buckets.balance import percent, times
 from shardviz.buckets.remaps import even_buckets
 from shardviz.buckets.routes import Route
-from shardviz.display import counted, listed, shorten
-from shardviz.display.wording import amount
-from shardviz.errors import name_ranks
 from shardviz.report import Finding
+from shardviz.text import amount, counted, listed, name_ranks, shorten
 
 if TYPE_CHECKING:
     from shardviz.buckets.report import BucketReport

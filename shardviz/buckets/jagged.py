@@ -8,7 +8,8 @@ import torch
 
 from shardviz.buckets import kernels
 from shardviz.buckets.ids import id_tensor
-from shardviz.errors import InputError, unknown, whole
+from shardviz.checks import whole
+from shardviz.errors import InputError, unknown
 
 # One feature of a batch: the ids in each sample (None for exactly one), and the ids.
 Feature = tuple[torch.Tensor | None, torch.Tensor]

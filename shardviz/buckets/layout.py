@@ -13,8 +13,9 @@ from shardviz.buckets import kernels
 from shardviz.buckets.ids import id_tensor, shown_ids
 from shardviz.buckets.routes import Route
 from shardviz.buckets.tables import Table, as_list, as_table
+from shardviz.checks import whole
 from shardviz.compute import in_threads, spans
-from shardviz.errors import InputError, unknown, whole
+from shardviz.errors import InputError, unknown
 from shardviz.runtime.team import LARGEST_WORLD
 
 

@@ -14,9 +14,9 @@ from shardviz.buckets.layout import Layout
 from shardviz.buckets.suggestions import Suggestions, suggestions
 from shardviz.buckets.tables import Table
 from shardviz.buckets.trials import Trial
-from shardviz.display import shorten
 from shardviz.errors import InputError
 from shardviz.report import Finding, Report
+from shardviz.text import shorten
 
 
 class BucketReport(Report):

@@ -15,10 +15,11 @@ from shardviz.buckets.ids import mapped
 from shardviz.buckets.remedies import REMEDIES
 from shardviz.buckets.tables import Table
 from shardviz.buckets.trials import Trial
-from shardviz.display import counted, markup
+from shardviz.display import markup
 from shardviz.errors import unknown
 from shardviz.io.output import replacing
 from shardviz.report import PathLike
+from shardviz.text import counted
 
 if TYPE_CHECKING:
     from shardviz.buckets.report import BucketReport

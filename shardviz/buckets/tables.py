@@ -5,7 +5,9 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from itertools import pairwise
 from typing import Any, Literal
 
-from shardviz.errors import InputError, dtype_name, flag, unknown, whole
+from shardviz.checks import flag, whole
+from shardviz.errors import InputError, unknown
+from shardviz.text import dtype_name
 
 KINDS = ("ordinary", "virtual", "managed")
 MOST_ROWS = 2**63 - 1

@@ -62,8 +62,8 @@ def _package(required: Requirement, severity: str, remark: str = "") -> Check:
 def devices(ranks: int, device: str | None) -> Iterator[Check]:
     import torch
 
-    from shardviz.display.wording import byte_size, counted
     from shardviz.runtime.capacity import cores, free_memory
+    from shardviz.text import byte_size, counted
 
     yield Check("CPU", f"{counted(cores(), 'core')}, {byte_size(free_memory())} of memory free")
     cards = [torch.cuda.get_device_name(card) for card in range(torch.cuda.device_count())]

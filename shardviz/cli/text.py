@@ -66,7 +66,7 @@ def say_finding(finding: Finding) -> None:
 
 def _say_table(frame: pd.DataFrame, most: int) -> None:
     """The first `most` rows, or all for 0. Numbers line up on the right, and text on the left."""
-    from shardviz.display.wording import text_width
+    from shardviz.text import text_width
 
     if frame.empty:
         return
@@ -86,7 +86,7 @@ def _say_table(frame: pd.DataFrame, most: int) -> None:
 def _cell(column: str, value: Any) -> str:
     import pandas as pd
 
-    from shardviz.display.wording import amount, byte_size, shorten
+    from shardviz.text import amount, byte_size, shorten
 
     if pd.api.types.is_list_like(value):
         value = ", ".join(map(str, value))

@@ -17,7 +17,8 @@ import torch
 from shardviz.collectives.codec import Message, decode, encode
 from shardviz.collectives.groups import CPU, Group, rank_and_size, wire_device
 from shardviz.collectives.transport import gather_bytes, gather_equal
-from shardviz.errors import InputError, name_ranks
+from shardviz.errors import InputError
+from shardviz.text import name_ranks
 
 HEADER = struct.Struct("<IIqq")  # checksum of the call, failed, length, length of the structure
 MOST_LISTED = 4

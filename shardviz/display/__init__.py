@@ -34,7 +34,7 @@ from shardviz.display.marks import (
     Section,
 )
 from shardviz.display.view import State, View
-from shardviz.display.wording import byte_size, counted, listed, shorten
+from shardviz.text import byte_size, counted, listed, shorten
 
 __all__ = [
     "Axis",

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from shardviz.display import chrome, markup, svg
 from shardviz.display.layout import round_step
 from shardviz.display.marks import Block, Guide, Panel, Section, pattern_of, stacked
-from shardviz.display.wording import amount, shorten
+from shardviz.text import amount, shorten
 
 BUDGET = 190_000  # bytes
 

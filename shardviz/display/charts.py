@@ -17,7 +17,7 @@ from shardviz.display.marks import (
     Pick,
     Unit,
 )
-from shardviz.display.wording import amount, shorten
+from shardviz.text import amount, shorten
 
 MOST_BARS = 128
 MOST_CELLS = 32

@@ -7,7 +7,7 @@ from markupsafe import Markup
 from shardviz.display import markup, palette
 from shardviz.display.legend import legend
 from shardviz.display.marks import Block, Panel
-from shardviz.display.wording import counted
+from shardviz.text import counted
 
 TEXT = (
     "font-family:var(--jp-ui-font-family,system-ui,sans-serif);font-size:13px;line-height:1.45;"

@@ -9,7 +9,7 @@ from shardviz.display import markup, palette
 from shardviz.display.charts import name_axis
 from shardviz.display.marks import Axis, Bars, Block, Panel, Section
 from shardviz.display.view import State, View
-from shardviz.display.wording import amount
+from shardviz.text import amount
 
 MOST_PAIRS = 12
 
@@ -35,7 +35,7 @@ class ComparisonView(View[Any]):
         ]
 
     def _chart(self) -> list[Panel]:
-        summary, facts = self.report.summary, self.report._facts
+        summary, facts = self.report.summary, self.report.facts
         if summary.empty or not {"before", "after"} <= set(summary.columns):
             return []
         rows = summary.head(MOST_PAIRS)
@@ -47,7 +47,7 @@ class ComparisonView(View[Any]):
         marks = []
         for name, shift, colour in (("before", -0.2, palette.MUTED), ("after", 0.2, palette.BLUE)):
             values = rows[name].to_numpy(dtype=float, na_value=0)
-            written = [amount(value, facts["unit"]) for value in values]
+            written = [amount(value, facts.unit) for value in values]
             at = np.arange(len(rows)) + shift
             marks.append(
                 Bars(
@@ -55,9 +55,9 @@ class ComparisonView(View[Any]):
                 )
             )
         note = f"The first {len(rows)} of {len(summary):,}." if len(summary) > len(rows) else ""
-        x, y = Axis(unit=facts["unit"]), name_axis(labels)
+        x, y = Axis(unit=facts.unit), name_axis(labels)
         height = 56 + 38 * len(rows)
-        return [Panel(facts["title"], marks, x=x, y=y, height=height, note=note, wide=True)]
+        return [Panel(facts.title, marks, x=x, y=y, height=height, note=note, wide=True)]
 
 
 def _label(column: str, value: object) -> str:

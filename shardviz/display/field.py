@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from shardviz.display import markup, palette
 from shardviz.display.controls import Choice, Control, Entry, Slider
-from shardviz.display.wording import shorten
+from shardviz.text import shorten
 
 MOST_BUTTON_LETTERS = 30
 

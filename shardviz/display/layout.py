@@ -5,7 +5,7 @@ import math
 from shardviz.display import palette
 from shardviz.display.marks import Axis, Band, Guide, Panel, stacked
 from shardviz.display.traces import TICK_FORMATS, Json, plain
-from shardviz.display.wording import shorten
+from shardviz.text import shorten
 
 FONT = 'system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif'
 GRID = "rgba(128,138,150,0.2)"

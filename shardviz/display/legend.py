@@ -15,7 +15,7 @@ from shardviz.display.marks import (
     pattern_of,
     symbol_of,
 )
-from shardviz.display.wording import amount, shorten
+from shardviz.text import amount, shorten
 
 _SYMBOL_PATHS = {
     "circle": "M3 6a5 5 0 1 0 10 0a5 5 0 1 0-10 0",

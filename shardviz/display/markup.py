@@ -12,7 +12,7 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from shardviz.display import palette
-from shardviz.display.wording import amount, counted
+from shardviz.text import amount, counted
 
 MONO = "font-family:var(--jp-code-font-family,ui-monospace,Menlo,Consolas,monospace)"
 FAINT = "color:var(--jp-ui-font-color2,#667080)"

@@ -42,7 +42,7 @@ class Pane(widgets.VBox):
         self.canvas.show(scene.blocks)  # first, as this is what can fail
         self.scene = scene
         self._headline.value = chrome.headline(scene.view.report)
-        loaded = scene.view.report._source is None
+        loaded = scene.view.report._invocation is None
         for name in self.fields.keys() - {control.name for control in scene.controls}:
             close_all(self.fields.pop(name))
         row = [*self._leading]

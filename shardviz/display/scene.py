@@ -13,7 +13,7 @@ from shardviz.display.layout import layout
 from shardviz.display.marks import Block, Panel, Section
 from shardviz.display.traces import Json, traces
 from shardviz.display.view import State, View
-from shardviz.display.wording import counted
+from shardviz.text import counted
 
 RANK_PAGE = "This rank"
 

@@ -11,10 +11,10 @@ IdColumn(values=array([-1]), lengths=array([0, 1]), missing=1, unsigned=True)
 ids; `rows` deals them out. Names load on first use, so that importing this package costs nothing.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shardviz.io.file import File
+from shardviz.lazy import lazy_names
 
 if TYPE_CHECKING:
     from shardviz.io.ids import IdColumn as IdColumn
@@ -26,17 +26,11 @@ if TYPE_CHECKING:
 
 __all__ = ["File"]
 
-_HOMES = {
-    "IdColumn": "ids",
-    "Rows": "rows",
-    "as_ids": "ids",
-    "is_rows": "inputs",
-    "names_files": "inputs",
-    "open_rows": "inputs",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "ids": ["IdColumn", "as_ids"],
+        "inputs": ["is_rows", "names_files", "open_rows"],
+        "rows": ["Rows"],
+    },
+)

@@ -3,8 +3,9 @@
 Names are imported on first use, so that each framework's process loads only its own half.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from shardviz.lazy import lazy_names
 
 if TYPE_CHECKING:
     from shardviz.programs.pytorch.analysis import trace
@@ -13,19 +14,11 @@ if TYPE_CHECKING:
 
 __all__ = ["ProgramReport", "from_jax", "from_mlir", "trace"]
 
-_HOMES = {
-    "ProgramReport": "report",
-    "from_jax": "shardy.analysis",
-    "from_mlir": "shardy.analysis",
-    "trace": "pytorch.analysis",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "report": ["ProgramReport"],
+        "shardy.analysis": ["from_jax", "from_mlir"],
+        "pytorch.analysis": ["trace"],
+    },
+)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from shardviz.display import byte_size, counted, listed
 from shardviz.programs.frames import axes_name, frame_of, total
 from shardviz.report import Comparison, Finding
+from shardviz.text import byte_size, counted, listed
 
 if TYPE_CHECKING:
     from shardviz.programs.report import ProgramReport

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from shardviz.display import byte_size, counted, listed, shorten
 from shardviz.programs.frames import largest_tile
 from shardviz.programs.lines import label
 from shardviz.programs.records import Line, Program
 from shardviz.report import Finding, Severity
+from shardviz.text import byte_size, counted, listed, shorten
 
 LARGE = 2**20  # bytes from which a replicated tensor is named
 COSTLY = 100 * 10**6  # and from which that is a warning

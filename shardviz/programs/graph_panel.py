@@ -7,7 +7,8 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from shardviz.display import Axis, Lines, Mark, Panel, Pick, Points, byte_size, palette, shorten
+from shardviz.display import Axis, Lines, Mark, Panel, Pick, Points, palette
+from shardviz.text import byte_size, shorten
 
 DEPTH = 3  # steps each way
 MOST_AT_A_DEPTH = 4

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
-from shardviz.display import byte_size, counted
 from shardviz.errors import InputError
 from shardviz.programs.changes import compare_programs
 from shardviz.programs.findings import findings_of
 from shardviz.programs.frames import frames_of, total
 from shardviz.programs.records import Program
-from shardviz.report import Finding, Origin, Report, Source
+from shardviz.report import Finding, Invocation, Origin, Report
+from shardviz.text import byte_size, counted
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -43,7 +43,7 @@ class ProgramReport(Report):
     _found: Sequence[Finding] = ()
 
     @classmethod
-    def _of(cls, program: Program, origin: Origin, source: Source | None = None) -> Self:
+    def _of(cls, program: Program, origin: Origin, source: Invocation | None = None) -> Self:
         ranks = max(origin.ranks, 1)
         facts = {
             **program.facts,
@@ -138,7 +138,7 @@ class ProgramReport(Report):
 
 def _as_spec(text: str, mesh: Any) -> str:
     """Shardy's text as a PartitionSpec, if one can say it."""
-    from shardviz.axes.forms import as_mesh, as_sharding, written_as
+    from shardviz.axes.notation.forms import as_mesh, as_sharding, written_as
 
     sharding = as_sharding(text, mesh=mesh)
     if sharding.mesh == as_mesh(mesh) and all(map(str.isprintable, sharding.mesh.shape)):

@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
-from shardviz.display import Section, byte_size, counted, markup, palette, shorten
+from shardviz.display import Section, markup, palette
 from shardviz.programs.frames import total
+from shardviz.text import byte_size, counted, shorten
 
 _ALIKE = ("kind", "axes", "phase", "implicit", "dtype", "shape", "before", "after", "note")
 _INDEX = re.compile(r"(?<=[^\s\d])\d+")  # as in "layers[3]", but not in "operand 3"

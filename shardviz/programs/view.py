@@ -21,13 +21,10 @@ from shardviz.display import (
     Section,
     State,
     View,
-    byte_size,
-    counted,
     markup,
     palette,
     rank_bars,
     ranked_bars,
-    shorten,
 )
 from shardviz.display.charts import name_axis
 from shardviz.errors import InputError
@@ -35,6 +32,7 @@ from shardviz.programs import tables
 from shardviz.programs.frames import axes_name, total
 from shardviz.programs.graph_panel import cost_of, graph_panel, name_of, neighbourhood
 from shardviz.programs.report import ProgramReport
+from shardviz.text import byte_size, counted, shorten
 
 MOST_BARS, MOST_LINES, MOST_OPS, MOST_ON_CARD = 8, 60, 12, 5
 _BYTES = Axis(unit="bytes")

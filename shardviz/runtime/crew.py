@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardviz.errors import InputError, RankError, name_ranks
+from shardviz.errors import InputError, RankError
 from shardviz.runtime import faults, recovery, world
 from shardviz.runtime.call import TICK, Call
 from shardviz.runtime.local import import_path
@@ -16,6 +16,7 @@ from shardviz.runtime.packing import Parcel, pack, unpack
 from shardviz.runtime.progress import Progress
 from shardviz.runtime.roster import Roster, Seat
 from shardviz.runtime.stop_button import StopButton
+from shardviz.text import name_ranks
 
 START_TIMEOUT = 600.0  # seconds; a cluster's own timeout is for calls, and may be far shorter
 _TO_ANSWER = 5.0

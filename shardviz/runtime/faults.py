@@ -6,9 +6,10 @@ import os
 import signal
 import sys
 
-from shardviz.errors import RankError, name_ranks
+from shardviz.errors import RankError
 from shardviz.runtime.call import Call
 from shardviz.runtime.messages import Exit, Failure, Frame
+from shardviz.text import name_ranks
 
 _RUNTIME = os.path.join("shardviz", "runtime", "")
 _COLLECTIVES = (os.path.join("torch", "distributed", ""), os.path.join("shardviz", "collectives"))

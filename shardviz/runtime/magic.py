@@ -8,11 +8,12 @@ from typing import Any
 
 from IPython.core import magic_arguments
 
-from shardviz.errors import InputError, ShardvizError, name_ranks, unknown
+from shardviz.errors import InputError, ShardvizError, unknown
 from shardviz.runtime import options, variables
 from shardviz.runtime.cluster import Cluster
 from shardviz.runtime.kept import kept_cluster
 from shardviz.runtime.variables import Shown
+from shardviz.text import name_ranks
 
 _MOST_VALUES = 32
 

@@ -7,10 +7,11 @@ import sys
 from typing import Any
 
 import shardviz
-from shardviz.errors import InputError, name_ranks
+from shardviz.errors import InputError
 from shardviz.runtime import capacity, token_file, wire
 from shardviz.runtime.roster import Roster, Seat
 from shardviz.runtime.wire import Channel
+from shardviz.text import name_ranks
 
 LINK_TIMEOUT = 15  # seconds of silence after which either side gives the other up
 

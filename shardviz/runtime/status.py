@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from shardviz.display import counted
-from shardviz.errors import name_ranks
-from shardviz.report import Finding, Origin, Report, Source
+from shardviz.report import Finding, Invocation, Origin, Report
 from shardviz.runtime.crew import Crew
 from shardviz.runtime.roster import Seat
+from shardviz.text import counted, name_ranks
 
 if TYPE_CHECKING:
     from shardviz.runtime.cluster import Cluster
@@ -102,4 +101,4 @@ def survey(cluster: "Cluster", crew: Crew, *, is_idle: bool) -> Status:
     missing = int((frame["state"] == "missing").sum())
     advice = crew.roster.explain_absence() if missing else ""
     origin = Origin(True, len(seats) - missing, crew.backend, crew.device)
-    return Status({"advice": advice}, {"ranks": frame}, origin, Source(cluster.status, {}))
+    return Status({"advice": advice}, {"ranks": frame}, origin, Invocation(cluster.status, {}))

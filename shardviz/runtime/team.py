@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from shardviz.errors import InputError, whole
+from shardviz.checks import whole
+from shardviz.errors import InputError
 from shardviz.runtime.cluster import Cluster
 from shardviz.runtime.kept import kept_cluster
 from shardviz.runtime.options import checked_size

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import Counter, deque
 
-from shardviz.errors import name_ranks
+from shardviz.text import name_ranks
 
 _HOLD = 2.0  # seconds that a line waits for the same line from other ranks
 _LINES = 1000  # for all ranks together, but never fewer than _TAIL each

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from shardviz.errors import InputError, name_ranks, unknown
+from shardviz.errors import InputError, unknown
 from shardviz.runtime.packing import pack
+from shardviz.text import name_ranks
 
 _LONGEST = 4000  # characters of a value's text
 

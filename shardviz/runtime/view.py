@@ -6,21 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from shardviz.display import (
-    Axis,
-    Block,
-    Panel,
-    Section,
-    State,
-    View,
-    byte_size,
-    markup,
-    palette,
-    rank_bars,
-    shorten,
-)
-from shardviz.errors import name_ranks
+from shardviz.display import Axis, Block, Panel, Section, State, View, markup, palette, rank_bars
 from shardviz.runtime.status import Status
+from shardviz.text import byte_size, name_ranks, shorten
 
 _ROWS = 8
 _COLOURS = {"ready": palette.GREEN, "busy": palette.BLUE, "missing": palette.ALERT}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardviz.report import Source
+from shardviz.report import Invocation
 from shardviz.runtime import Ranks
 from shardviz.splits import on_rank
 from shardviz.splits.preparation import prepare
@@ -60,4 +60,4 @@ def analyze(
     job = prepare(arguments)
     facts, frames = tally(job.run(on_rank.survey, label="Splitting nodes"), job.study, batch_size)
     origin = job.team.origin_for(job.study.partition.world_size)
-    return SplitReport(facts, frames, origin, Source(analyze, arguments))
+    return SplitReport(facts, frames, origin, Invocation(analyze, arguments))

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from shardviz.display import counted
 from shardviz.errors import InputError
 from shardviz.report import Comparison, Finding
 from shardviz.splits import frames, on_rank
@@ -19,6 +18,7 @@ from shardviz.splits.ids import Ids
 from shardviz.splits.lookup import members_of
 from shardviz.splits.on_rank.membership import MASKS, difference
 from shardviz.splits.rule import SPLITS
+from shardviz.text import counted
 
 if TYPE_CHECKING:
     from shardviz.splits.report import SplitReport
@@ -73,12 +73,12 @@ def _require_like_ids(before: SplitReport, after: SplitReport) -> None:
 
 def _on_ranks(before: SplitReport, after: SplitReport) -> Differences | None:
     """Split both again and join every node, on the first's ranks, if both have their data."""
-    if before._source is None or after._source is None:
+    if before._invocation is None or after._invocation is None:
         return None
     first, second = before._job("be compared"), after._job("be compared")
     team = first.team
     if team.in_job or second.team.in_job:
-        if before._source.arguments["ranks"] is not after._source.arguments["ranks"]:
+        if before._invocation.arguments["ranks"] is not after._invocation.arguments["ranks"]:
             return None
         others = second.shares
     else:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from shardviz.display import counted, listed, shorten
 from shardviz.report import Finding
 from shardviz.splits.ids import NODE
 from shardviz.splits.rule import SPLITS
+from shardviz.text import counted, listed, shorten
 
 if TYPE_CHECKING:
     from shardviz.splits.report import SplitReport

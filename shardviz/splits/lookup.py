@@ -23,9 +23,9 @@ CONFLICT = "conflict"
 
 def can_ask_ranks(report: SplitReport) -> bool:
     """Whether this process alone can have the data read again. In a job, all would have to."""
-    if report._source is None:
+    if report._invocation is None:
         return False
-    given = report._source.arguments
+    given = report._invocation.arguments
     return not team_for(given["ranks"], lifted(given["edges"]), lifted(given["nodes"])).in_job
 
 
@@ -81,9 +81,9 @@ def _claims(report: SplitReport, node_type: str, nodes: list[Any]) -> dict[Any, 
 def _by_rule(report: SplitReport, ids: Ids, node_type: str) -> list[tuple[Any, Any]]:
     """The split and hash that the rule gives each id; None where the report cannot tell."""
     facts, about = report._facts, report._facts["types"][node_type]
-    if facts["own_hash"] and report._source is None:
+    if facts["own_hash"] and report._invocation is None:
         return [(None, None)] * len(ids)
-    own_hash = report._source.arguments["hash"] if report._source else None
+    own_hash = report._invocation.arguments["hash"] if report._invocation else None
     rule = Rule(facts["method"], facts["val"], facts["test"], own_hash, facts["seed"])
     is_narrow = about["form"] == "int32" and rule.method != "stable"
     keys = ids.keys.to(torch.int32 if is_narrow else torch.int64)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardviz.errors import InputError, dtype_name, unknown, whole
+from shardviz.checks import whole
+from shardviz.errors import InputError, unknown
 from shardviz.runtime import PerRank, Team, team_for
 from shardviz.splits.anchors import anchored_ends
 from shardviz.splits.ids import Ids
@@ -19,6 +20,7 @@ from shardviz.splits.inputs.listing import Piece, Read, deal_all, lifted
 from shardviz.splits.inputs.partition import Partition
 from shardviz.splits.on_rank.reading import Study
 from shardviz.splits.rule import Rule
+from shardviz.text import dtype_name
 
 DTYPES = ("int32", "int64")
 

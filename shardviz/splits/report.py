@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from shardviz.display import counted
-from shardviz.errors import InputError, unknown, whole
+from shardviz.checks import whole
+from shardviz.errors import InputError, unknown
 from shardviz.report import Finding, PathLike, Report
 from shardviz.splits import frames, on_rank
 from shardviz.splits.comparison import compare_splits
@@ -19,6 +19,7 @@ from shardviz.splits.ids import MOST_COUNTED
 from shardviz.splits.lookup import locate
 from shardviz.splits.preparation import Job, prepare
 from shardviz.splits.rule import SPLITS
+from shardviz.text import counted
 
 
 class SplitReport(Report):
@@ -166,7 +167,7 @@ class SplitReport(Report):
         return all(about["all_members"] for about in self._facts["types"].values())
 
     def _job(self, purpose: str) -> Job:
-        return prepare(self._require_source(purpose).arguments)
+        return prepare(self._require_invocation(purpose).arguments)
 
     def _sum(self, fact: str) -> int:
         return sum(about[fact] for about in self._facts["types"].values())

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardviz.errors import InputError, is_whole, unknown
+from shardviz.checks import is_whole
+from shardviz.errors import InputError, unknown
 
 SPLITS = ("train", "val", "test")
 METHODS = ("gigl", "sorted", "stable")

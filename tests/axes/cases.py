@@ -5,8 +5,8 @@ import os
 import random
 
 import shardviz as sv
-from shardviz.axes.pieces import Axis, axes_text, merged
-from shardviz.axes.rule import Rule, factor_name
+from shardviz.axes.model.rule import Rule, factor_name
+from shardviz.axes.model.subaxes import Axis, axes_text, merged
 
 TRIMMING = {
     "rule": "([i, j, l], [i, l, k])->([i, j, k]) {i=64, j=64, k=16, l=32} reduction={l}",

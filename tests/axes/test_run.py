@@ -8,7 +8,7 @@ import pytest
 
 import shardviz as sv
 from shardviz.axes import run as running
-from shardviz.axes.pieces import axes_text
+from shardviz.axes.model.subaxes import axes_text
 from shardviz.axes.sample import values
 from tests.axes.cases import (
     MATMUL,
@@ -30,8 +30,8 @@ SMALL = {**MATMUL, "mesh": {"x": 2, "y": 2}}
 
 def assert_as_planned(plan, ranks=None):
     run = plan.run(ranks=ranks)
-    assert run.max_error == 0, plan._source.arguments
-    assert run.traffic.equals(plan.traffic), plan._source.arguments
+    assert run.max_error == 0, plan._invocation.arguments
+    assert run.traffic.equals(plan.traffic), plan._invocation.arguments
     assert run.reshards["moved_bytes"].tolist() == plan.reshards["moved_bytes"].tolist()
     return run
 

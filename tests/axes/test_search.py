@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import shardviz as sv
 from shardviz.axes import search
-from shardviz.axes.pieces import Axis, lies_in, merged, ways
+from shardviz.axes.model.subaxes import Axis, lies_in, merged, ways
 from tests.axes.cases import (
     prime_factors,
     random_conflict,
@@ -96,7 +96,9 @@ def test_best_equals_brute_force():
         valid = (a for a in assignments(mesh, len(rule.sizes)) if is_valid(problem, a, shardy))
         least = min(map(problem.moved_bytes, [shardy, *valid]))
         best = plan.rerun(strategy="best")
-        assert (best.moved_bytes, best._choice.complete) == (least, True), plan._source.arguments
+        assert (best.moved_bytes, best._choice.complete) == (least, True), (
+            plan._invocation.arguments
+        )
         wins += least < plan.moved_bytes
     assert wins > 10
 

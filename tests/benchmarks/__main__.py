@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from shardviz.display.wording import byte_size
+from shardviz.text import byte_size
 from tests import benchmarks
 from tests.benchmarks.harness import Figure
 

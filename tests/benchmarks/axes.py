@@ -4,7 +4,8 @@ import itertools
 import random
 
 import shardviz as sv
-from shardviz.axes import move, notation
+from shardviz.axes.model import move
+from shardviz.axes.notation import shardy as notation
 from tests.axes import shardy
 from tests.axes.cases import MATMUL, TRIMMING, random_conflict
 from tests.benchmarks.harness import Figure, best_time, case, peak_memory, race

@@ -6,7 +6,7 @@ import pandas as pd
 from shardviz import display as d
 from shardviz.display import markup, palette
 from shardviz.errors import InputError
-from shardviz.report import Finding, Origin, Report, Source
+from shardviz.report import Finding, Invocation, Origin, Report
 
 HOSTILE = ['<img src=x onerror="window.broken=1">', "$x^2$", "%{y}", "</script><b>", "用户历史"]
 
@@ -20,7 +20,7 @@ def sample(ranks=4, names=("item", "user"), *, factor="1"):
         for rank in range(ranks)
     ]
     frames = {"loads": pd.DataFrame(rows, columns=["table", "rank", "ids"])}
-    source = Source(sample, {"ranks": ranks, "names": names, "factor": factor})
+    source = Invocation(sample, {"ranks": ranks, "names": names, "factor": factor})
     facts = {"names": list(names), "factor": factor}
     return SampleReport(facts, frames, Origin(measured=False, ranks=ranks), source)
 

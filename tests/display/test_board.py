@@ -72,7 +72,7 @@ def test_a_smaller_world_brings_the_rank_back_into_it(board):
 
 def test_a_report_without_its_data_greys_only_what_needs_it():
     report = sample()
-    report._source = None
+    report._invocation = None
     pane = report.widget()._panes[0]
     assert {name for name, field in pane.fields.items() if field.input.disabled} == {
         "ranks",

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardviz as sv
-from shardviz.io.archive import VERSION
 from shardviz.loading import KINDS
+from shardviz.report.migrations import VERSION
 from tests.released.surface import member_values
 
 SAVED = sorted(Path(__file__).parents[1].glob("saved/*.shardviz"))

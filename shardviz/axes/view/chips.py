@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from markupsafe import Markup
 
-from shardviz.axes.mesh import Mesh
-from shardviz.axes.pieces import Axes, Axis, after, axes_text, common_prefix
-from shardviz.axes.sharding import Sharding
-from shardviz.display import markup, palette, shorten
+from shardviz.axes.model.mesh import Mesh
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import Axes, Axis, after, axes_text, common_prefix
+from shardviz.display import markup, palette
+from shardviz.text import shorten
 
 NOTHING = markup.faint("whole")
 

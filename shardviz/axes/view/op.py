@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardviz.axes.model.rule import tensor_names
 from shardviz.axes.plan import Plan
-from shardviz.axes.rule import tensor_names
 from shardviz.axes.strategies import STRATEGIES
 from shardviz.axes.view import parts, reasons
 from shardviz.display import Block, Choice, Control, Slider, State, View

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from shardviz.axes.boxes import Boxes
-from shardviz.axes.forms import as_mesh, in_notation, moved_to, sharding_for, written_as
 from shardviz.axes.limits import MAX_TRAFFIC_RANKS
-from shardviz.axes.mesh import Mesh, all_axes, index_on
-from shardviz.axes.move import Move
-from shardviz.axes.pieces import ways
+from shardviz.axes.model.mesh import Mesh, all_axes, index_on
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.rule import Shape
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import ways
+from shardviz.axes.notation.forms import as_mesh, in_notation, moved_to, sharding_for, written_as
 from shardviz.axes.report import Moving
-from shardviz.axes.rule import Shape
-from shardviz.axes.sharding import Sharding
 from shardviz.axes.transfers import traffic_table
 from shardviz.axes.view.chips import chips
 from shardviz.axes.view.plane import Plane, index_text, outside
@@ -26,12 +26,12 @@ from shardviz.display import (
     Panel,
     Section,
     State,
-    byte_size,
     charts,
     markup,
     traffic_map,
 )
 from shardviz.errors import InputError
+from shardviz.text import byte_size
 
 MOST_ENTRIES = 6
 

@@ -9,13 +9,13 @@ import numpy as np
 from markupsafe import Markup
 
 from shardviz.axes.boxes import Boxes
-from shardviz.axes.pieces import ways
-from shardviz.axes.rule import Shape
-from shardviz.axes.sharding import Sharding
+from shardviz.axes.model.rule import Shape
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import ways
 from shardviz.axes.view.chips import label
-from shardviz.display import Axis, Lines, Mark, Panel, Pick, Points, counted, markup, palette
+from shardviz.display import Axis, Lines, Mark, Panel, Pick, Points, markup, palette
 from shardviz.display import Boxes as Rectangles
-from shardviz.errors import name_ranks
+from shardviz.text import counted, name_ranks
 
 MOST_ACROSS = 32
 MOST_DOWN = 16

@@ -2,15 +2,16 @@
 
 from markupsafe import Markup
 
-from shardviz.axes.move import Move
-from shardviz.axes.pieces import after, is_prefix
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.projection import project
+from shardviz.axes.model.rule import PASS_THROUGH, dims_text
+from shardviz.axes.model.shapes import shape_text
+from shardviz.axes.model.subaxes import after, is_prefix
 from shardviz.axes.plan import Plan
-from shardviz.axes.projection import project
-from shardviz.axes.rule import PASS_THROUGH, dims_text
-from shardviz.axes.shapes import shape_text
 from shardviz.axes.steps import Candidate, Step
 from shardviz.axes.view.chips import NOTHING, change, chips, cut_back, in_words, label, mesh_chips
-from shardviz.display import Section, byte_size, counted, markup, shorten
+from shardviz.display import Section, markup
+from shardviz.text import byte_size, counted, shorten
 
 MOST_FACTORS = 10
 MOST_TENSORS = 12

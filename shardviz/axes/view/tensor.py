@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from shardviz.axes.boxes import Boxes
+from shardviz.axes.model.rule import Shape
+from shardviz.axes.model.sharding import Sharding
 from shardviz.axes.report import Reshard, Tiles
-from shardviz.axes.rule import Shape
 from shardviz.axes.run import Run
-from shardviz.axes.sharding import Sharding
 from shardviz.axes.view import parts
 from shardviz.axes.view.chips import mesh_chips, sharding_chips
 from shardviz.axes.view.plane import Plane, index_text
@@ -21,12 +21,12 @@ from shardviz.display import (
     Section,
     State,
     View,
-    byte_size,
     markup,
     palette,
     rank_bars,
     traffic_map,
 )
+from shardviz.text import byte_size
 
 
 class TilesView(View[Tiles]):

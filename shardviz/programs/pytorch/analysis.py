@@ -16,7 +16,7 @@ from shardviz.programs.pytorch.merging import Merger
 from shardviz.programs.pytorch.parting import Journals, first_parting
 from shardviz.programs.records import Program
 from shardviz.programs.report import ProgramReport
-from shardviz.report import Finding, Origin, Source
+from shardviz.report import Finding, Invocation, Origin
 from shardviz.runtime import Cluster, PerRank, Ranks, Team, team_for
 
 MOST_RANKS = 2**17
@@ -58,7 +58,7 @@ def trace(
         _check_world_size(world_size)
         if not isinstance(allocate, bool):
             raise InputError(f"allocate is True or False, not {allocate!r}.")
-    source = Source(
+    source = Invocation(
         _again,
         {"fn": fn, "args": args, "ranks": ranks, "world_size": world_size, "allocate": allocate},
     )

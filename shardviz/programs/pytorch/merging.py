@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardviz.display import byte_size, counted, listed
 from shardviz.programs import records
 from shardviz.programs.lines import label, line_at
 from shardviz.programs.pytorch import entries
 from shardviz.programs.pytorch.entries import Issued, only
 from shardviz.programs.pytorch.parting import Journals, by_channel
 from shardviz.report import Finding
+from shardviz.text import byte_size, counted, listed
 
 _MEASURED = "Bytes are the least that each collective needs for the tensors that the ranks passed."
 _COMPUTED = "Only rank 0 was traced; every other is taken to do as it does."

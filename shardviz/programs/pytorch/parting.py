@@ -7,11 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from shardviz.display import listed
-from shardviz.errors import name_ranks
 from shardviz.programs.lines import label, line_at
 from shardviz.programs.pytorch.entries import Channel, Issued, ending, only
 from shardviz.report import Finding
+from shardviz.text import listed, name_ranks
 
 Journals = Mapping[int, Sequence[Any]]  # by rank
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
-from shardviz.axes.forms import as_mesh
+from shardviz.axes.notation.forms import as_mesh
 from shardviz.errors import InputError
 from shardviz.programs.records import Parameter, Program
 from shardviz.programs.report import ProgramReport
@@ -21,7 +21,7 @@ from shardviz.programs.shardy.sites import Sources
 from shardviz.programs.shardy.snapshot import Snapshot
 from shardviz.programs.shardy.tensors import Tensors
 from shardviz.programs.shardy.walk import Walk
-from shardviz.report import Origin, PathLike, Source
+from shardviz.report import Invocation, Origin, PathLike
 
 _kept: list[Child] = []  # The process that ran the passes last time, since JAX loads slowly.
 _one_at_a_time = threading.Lock()
@@ -73,7 +73,9 @@ def from_jax(
             "shardings. Make those on the new mesh too."
         )
     options = {"mesh": mesh, "platform": platform, "compiled": compiled, "timeout": timeout}
-    source = Source(_from_jax_again, {"jitted": jitted, "args": args, "kwargs": kwargs, **options})
+    source = Invocation(
+        _from_jax_again, {"jitted": jitted, "args": args, "kwargs": kwargs, **options}
+    )
     return _report(program, source)
 
 
@@ -108,7 +110,7 @@ def from_mlir(
     module = read_module(text_or_path)._replace(function=function)
     program = _program(module, module.text if compiled else None, timeout)
     options = {"function": function, "compiled": compiled, "timeout": timeout}
-    return _report(program, Source(from_mlir, {"text_or_path": text_or_path, **options}))
+    return _report(program, Invocation(from_mlir, {"text_or_path": text_or_path, **options}))
 
 
 def _from_jax_again(jitted: Any, args: tuple[Any, ...], **options: Any) -> ProgramReport:
@@ -196,6 +198,6 @@ def _program(module: Module, for_host: str | bytes | None, timeout: float | None
     )
 
 
-def _report(program: Program, source: Source) -> ProgramReport:
+def _report(program: Program, source: Invocation) -> ProgramReport:
     origin = Origin(measured=False, ranks=math.prod(program.mesh.values()))
     return ProgramReport._of(program, origin, source)

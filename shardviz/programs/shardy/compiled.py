@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pandas as pd
 
-from shardviz.axes.mesh import Mesh
+from shardviz.axes.model.mesh import Mesh
 from shardviz.errors import InputError, ShardvizError
 from shardviz.programs.frames import axes_name
 from shardviz.programs.lines import label

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from shardviz.display import byte_size, counted, listed
 from shardviz.programs.lines import label
 from shardviz.programs.records import Collective, Line
 from shardviz.programs.shardy.sites import Context
 from shardviz.report import Finding
+from shardviz.text import byte_size, counted, listed
 
 Placed = Sequence[tuple[Collective, Context]]
 

@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 
-from shardviz.axes.mesh import Mesh, all_axes, axis_of, index_on
-from shardviz.axes.pieces import ways, without
+from shardviz.axes.model.mesh import Mesh, all_axes, axis_of, index_on
+from shardviz.axes.model.subaxes import ways, without
 from shardviz.errors import ShardvizError
 from shardviz.programs.shardy.internals import version_advice
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardviz.axes.pieces import Axes, ways
+from shardviz.axes.model.subaxes import Axes, ways
 from shardviz.errors import InputError
 from shardviz.programs.records import Collective, Edge, Line, Op, UnevenSplit
 from shardviz.programs.shardy.op_rules import Ends, OpRules

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from shardviz.axes.forms import as_mesh
+from shardviz.axes.notation.forms import as_mesh
 from shardviz.errors import InputError, unknown
 from shardviz.programs.shardy.internals import with_shardy
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from shardviz.axes.mesh import Mesh
+from shardviz.axes.model.mesh import Mesh
 from shardviz.errors import InputError
 
 MAX_MODULE_BYTES = 2**30

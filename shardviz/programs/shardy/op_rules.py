@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from shardviz.axes.forms import as_rule
-from shardviz.axes.mesh import Mesh, axis_of
-from shardviz.axes.pieces import Axes, axes_text, ways
-from shardviz.axes.problem import Problem
-from shardviz.axes.projection import project
-from shardviz.axes.rule import PASS_THROUGH, Rule, factor_name
-from shardviz.axes.sharding import Sharding
+from shardviz.axes.model.mesh import Mesh, axis_of
+from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.projection import project
+from shardviz.axes.model.rule import PASS_THROUGH, Rule, factor_name
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import Axes, axes_text, ways
+from shardviz.axes.notation.forms import as_rule
 from shardviz.errors import InputError
 from shardviz.programs.shardy.pricing import Price
 from shardviz.programs.shardy.snapshot import Node, Tensor

@@ -7,8 +7,8 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
-from shardviz.axes.forms import as_rule
-from shardviz.axes.projection import project
+from shardviz.axes.model.projection import project
+from shardviz.axes.notation.forms import as_rule
 from shardviz.errors import InputError, unknown
 from shardviz.programs.shardy import internals
 from shardviz.programs.shardy.reading import GIVEN, WRITTEN, Reader, layout_attribute

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardviz.axes.mesh import Mesh, all_axes, index_on
-from shardviz.axes.move import Move
-from shardviz.axes.pieces import Axes, after, common_prefix, ways
-from shardviz.axes.sharding import Sharding
+from shardviz.axes.model.mesh import Mesh, all_axes, index_on
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import Axes, after, common_prefix, ways
 from shardviz.programs.shardy.snapshot import Transfer
 from shardviz.programs.shardy.tensors import Tensors
 

@@ -6,7 +6,7 @@ Without a rule, shardings stop at an op, and everything behind it looks replicat
 import re
 from typing import Any
 
-from shardviz.axes.rule import (
+from shardviz.axes.model.rule import (
     NEED_REPLICATION,
     PASS_THROUGH,
     PERMUTATION,

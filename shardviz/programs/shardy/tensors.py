@@ -5,12 +5,12 @@ import re
 from dataclasses import replace
 from functools import cache
 
-from shardviz.axes.forms import as_sharding
-from shardviz.axes.mesh import Mesh, in_mesh_order
-from shardviz.axes.move import Move
-from shardviz.axes.pieces import Axes, ways, without
-from shardviz.axes.shapes import ITEM_SIZES, check_size
-from shardviz.axes.sharding import Sharding, tiling_axes
+from shardviz.axes.model.mesh import Mesh, in_mesh_order
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.shapes import ITEM_SIZES, check_size
+from shardviz.axes.model.sharding import Sharding, tiling_axes
+from shardviz.axes.model.subaxes import Axes, ways, without
+from shardviz.axes.notation.forms import as_sharding
 from shardviz.errors import InputError
 from shardviz.programs.shardy.snapshot import Snapshot, Tensor
 

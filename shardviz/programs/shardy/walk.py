@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardviz.axes.pieces import ways
+from shardviz.axes.model.subaxes import ways
 from shardviz.programs.records import Line
 from shardviz.programs.shardy.ledger import Flow, Ledger
 from shardviz.programs.shardy.loops import KEEPS_VALUE, invariants, trip_count

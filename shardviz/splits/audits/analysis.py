@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shardviz.errors import flag, whole
-from shardviz.report import Source
+from shardviz.checks import flag, whole
+from shardviz.report import Invocation
 from shardviz.runtime import PerRank, Ranks, team_for
 from shardviz.splits.audits import on_rank
 from shardviz.splits.audits.inputs import AuditReader
@@ -62,4 +62,4 @@ def audit(
         "is_divided": team.in_job or isinstance(splits, PerRank),
     }
     facts, frames = tally(results)
-    return AuditReport({**options, **facts}, frames, team.origin, Source(audit, arguments))
+    return AuditReport({**options, **facts}, frames, team.origin, Invocation(audit, arguments))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from shardviz.display import counted, listed, shorten
 from shardviz.report import Finding
 from shardviz.splits import findings
 from shardviz.splits.findings import quoted, some
+from shardviz.text import counted, listed, shorten
 
 if TYPE_CHECKING:
     from shardviz.splits.audits.report import AuditReport

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardviz.errors import InputError, is_whole, whole
+from shardviz.checks import is_whole, whole
+from shardviz.errors import InputError
 from shardviz.io import open_rows
 from shardviz.splits.anchors import EdgeType
 from shardviz.splits.ids import NODE, is_edge_type, is_pairs, is_row

@@ -5,9 +5,9 @@ from typing import Self
 
 import pandas as pd
 
-from shardviz.display import counted, listed, shorten
 from shardviz.report import Comparison, Finding, Report
 from shardviz.splits.audits.findings import audit_findings
+from shardviz.text import counted, listed, shorten
 
 CHECKS = ("conflicts", "exposed", "false_negatives", "unassigned")
 

@@ -17,12 +17,12 @@ from shardviz.display import (
     markup,
     palette,
     ranked_bars,
-    shorten,
 )
 from shardviz.splits.audits.findings import item_name
 from shardviz.splits.audits.report import AuditReport
 from shardviz.splits.view import sizes
 from shardviz.splits.view.verdicts import colours, sides
+from shardviz.text import shorten
 
 TITLES = {
     "conflicts": "In more than one split",

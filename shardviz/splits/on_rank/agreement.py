@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from shardviz.errors import InputError, name_ranks
+from shardviz.errors import InputError
 from shardviz.splits.rule import Rule
+from shardviz.text import name_ranks
 
 
 def _sides(values: Sequence[Any]) -> str:

@@ -6,24 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardviz.display import (
-    Axis,
-    Band,
-    Bars,
-    Boxes,
-    Lines,
-    Mark,
-    Panel,
-    Pick,
-    Points,
-    counted,
-    palette,
-    shorten,
-)
+from shardviz.display import Axis, Band, Bars, Boxes, Lines, Mark, Panel, Pick, Points, palette
 from shardviz.display.charts import name_axis
 from shardviz.splits.rule import SPLITS
 from shardviz.splits.view.sample import Sample
 from shardviz.splits.view.verdicts import COLOURS, hover
+from shardviz.text import counted, shorten
 
 MOST_ROWS = 12
 MOST_CARD_ROWS = 8

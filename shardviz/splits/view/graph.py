@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from shardviz.display import Axis, Lines, Mark, Panel, Pick, Points, counted, palette, shorten
+from shardviz.display import Axis, Lines, Mark, Panel, Pick, Points, palette
 from shardviz.splits.findings import noun
 from shardviz.splits.report import SplitReport
 from shardviz.splits.view.sample import Claim, is_leak
 from shardviz.splits.view.verdicts import COLOURS, hover
+from shardviz.text import counted, shorten
 
 Node = tuple[str, str]  # its type, and its id as text
 NO_SPLIT = "no split"

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardviz.display import shorten
 from shardviz.errors import InputError
 from shardviz.splits.findings import noun
 from shardviz.splits.lookup import members_of
 from shardviz.splits.report import SplitReport
 from shardviz.splits.rule import HASH_END, SPLITS
+from shardviz.text import shorten
 
 MOST_EXAMPLES = 6
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from shardviz.display import Axis, Bars, Panel, Section, markup, rank_bars, shorten
+from shardviz.display import Axis, Bars, Panel, Section, markup, rank_bars
 from shardviz.display.charts import name_axis
 from shardviz.splits.view.verdicts import colours
+from shardviz.text import shorten
 
 MOST_CLASSES = 12
 MOST_SERIES = 7

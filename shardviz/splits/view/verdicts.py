@@ -5,12 +5,13 @@ from typing import Any
 
 from markupsafe import Markup
 
-from shardviz.display import Section, counted, markup, palette, shorten
+from shardviz.display import Section, markup, palette
 from shardviz.splits.findings import disagreement, noun, ranks_by_split, some_ranks
 from shardviz.splits.lookup import locate
 from shardviz.splits.report import SplitReport
 from shardviz.splits.rule import SPLITS
 from shardviz.splits.view.sample import Claim, Sample, is_leak
+from shardviz.text import counted, shorten
 
 COLOURS = {split: palette.colour(index) for index, split in enumerate(SPLITS)}
 MOST_COLUMNS = 6  # in a larger world, ranks are listed by split
@@ -110,7 +111,7 @@ def looked_up(sample: Sample, node: Any) -> Section:
         words = markup.join([" is ", _sides(claims), ". ", _mark(claims)], "")
     else:
         row = locate(sample.report, [node], sample.type, ask=False).iloc[0]
-        is_absent = row["ranks"] is not None or sample.report._source is not None
+        is_absent = row["ranks"] is not None or sample.report._invocation is not None
         words = markup.text(" is on no rank." if is_absent else " is not in this report's sample.")
         if row["split"]:
             chip = markup.chip(row["split"], COLOURS[row["split"]])

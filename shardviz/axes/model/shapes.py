@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from shardviz.axes.limits import MAX_ELEMENTS, MAX_NDIM, at_most, check_limit, shown
-from shardviz.axes.mesh import whole_number
-from shardviz.axes.rule import (
+from shardviz.axes.model.mesh import whole_number
+from shardviz.axes.model.rule import (
     PASS_THROUGH,
     PLAIN_OPS,
     REDUCTION,
@@ -19,7 +19,7 @@ from shardviz.axes.rule import (
     product_shapes,
     tensor_names,
 )
-from shardviz.axes.sharding import Sharding
+from shardviz.axes.model.sharding import Sharding
 from shardviz.errors import InputError, unknown
 
 _BY_SIZE = {

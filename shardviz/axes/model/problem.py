@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from shardviz.axes.mesh import Mesh, in_mesh_order
-from shardviz.axes.move import Move
-from shardviz.axes.pieces import Axes, any_clash, coexist, is_prefix, lies_in, ways, without
-from shardviz.axes.projection import Projection, dims_from, project, reached
-from shardviz.axes.rule import (
+from shardviz.axes.model.mesh import Mesh, in_mesh_order
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.projection import Projection, dims_from, project, reached
+from shardviz.axes.model.rule import (
     NEED_REPLICATION,
     PERMUTATION,
     REDUCTION,
@@ -17,7 +16,8 @@ from shardviz.axes.rule import (
     Shape,
     factors_of_kind,
 )
-from shardviz.axes.sharding import Sharding, laid_out, tiling_axes
+from shardviz.axes.model.sharding import Sharding, laid_out, tiling_axes
+from shardviz.axes.model.subaxes import Axes, any_clash, coexist, is_prefix, lies_in, ways, without
 
 Assignment = tuple[Axes, ...]  # The axes of each factor.
 

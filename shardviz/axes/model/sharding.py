@@ -5,8 +5,8 @@ from itertools import combinations
 from typing import Any
 
 from shardviz.axes.limits import MAX_NDIM, MAX_PIECES, check_limit
-from shardviz.axes.mesh import Mesh
-from shardviz.axes.pieces import Axes, axes_text, coexist, overlap
+from shardviz.axes.model.mesh import Mesh
+from shardviz.axes.model.subaxes import Axes, axes_text, coexist, overlap
 from shardviz.errors import InputError
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardviz.axes.pieces import Axes, Axis, merged, ways
-from shardviz.axes.rule import Dims
+from shardviz.axes.model.rule import Dims
+from shardviz.axes.model.subaxes import Axes, Axis, merged, ways
 
 
 class Projection(NamedTuple):

@@ -1,8 +1,9 @@
-"""Numbers and names as they are written in headlines, findings and views."""
+"""Numbers, ranks and names as they are written in errors, headlines, findings and views."""
 
 import unicodedata
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, groupby
+from typing import Any
 
 
 def byte_size(count: float) -> str:
@@ -48,6 +49,25 @@ def listed(items: Iterable[object], most: int = 5) -> str:
     if len(words) > most:
         words[most:] = [f"{len(words) - most:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def dtype_name(dtype: Any) -> str:
+    """What torch's and numpy's dtypes, and their names, are all called."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Name some ranks, with runs folded.
+
+    >>> name_ranks([3]), name_ranks([0, 1, 2, 5, 7, 8])
+    ('rank 3', 'ranks 0-2, 5, 7-8')
+    """
+    ordered = sorted(ranks)
+    runs = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in pairs)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(runs)}"
 
 
 def shorten(name: str, width: int = 32) -> str:

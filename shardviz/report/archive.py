@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 
 from shardviz.errors import InputError
 from shardviz.io.output import replacing
+from shardviz.report.migrations import VERSION
 
 FORMAT = "shardviz-report"
-VERSION = 1
 MANIFEST = "report.json"
-MOST_BYTES = 4 * 2**30  # unpacked
+MOST_BYTES = 4 * 2**30  # decompressed
 MOST_MANIFEST_BYTES = 256 * 2**20
 MOST_VALUES = MOST_BYTES // 8  # Parquet can pack any number of equal values into a few bytes
 
@@ -98,8 +98,8 @@ def _read_manifest(archive: zipfile.ZipFile, path: object) -> dict[str, Any]:
 
 
 def _check_size(archive: zipfile.ZipFile, path: object) -> None:
-    unpacked = sum(member.file_size for member in archive.infolist())
-    _check(path, unpacked, MOST_BYTES, "bytes unpacked")
+    decompressed = sum(member.file_size for member in archive.infolist())
+    _check(path, decompressed, MOST_BYTES, "bytes decompressed")
     _check(path, archive.getinfo(MANIFEST).file_size, MOST_MANIFEST_BYTES, "bytes of JSON")
 
 
@@ -114,7 +114,7 @@ def _check(path: object, size: int, limit: int, what: str) -> None:
     if size > limit:
         raise InputError(
             f"{path} comes to {size:,} {what}, past the limit of {limit:,} for a saved report. "
-            "Analyse fewer tables or ranks at a time."
+            "Analyze fewer tables or ranks at a time."
         )
 
 

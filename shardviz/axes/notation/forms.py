@@ -7,11 +7,11 @@ from typing import Any
 
 from shardviz.axes import dtensor_forms, jax_forms, tuple_forms
 from shardviz.axes.limits import MAX_NDIM, check_limit, shown
-from shardviz.axes.mesh import Mesh, whole_number
-from shardviz.axes.notation import parse_mesh, parse_rule, parse_sharding
-from shardviz.axes.rule import Rule, Shape
-from shardviz.axes.shapes import check_ndim
-from shardviz.axes.sharding import Sharding, laid_out
+from shardviz.axes.model.mesh import Mesh, whole_number
+from shardviz.axes.model.rule import Rule, Shape
+from shardviz.axes.model.shapes import check_ndim
+from shardviz.axes.model.sharding import Sharding, laid_out
+from shardviz.axes.notation.shardy import parse_mesh, parse_rule, parse_sharding
 from shardviz.errors import InputError
 
 

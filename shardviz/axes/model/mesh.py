@@ -16,7 +16,7 @@ from shardviz.axes.limits import (
     check_limit,
     shown,
 )
-from shardviz.axes.pieces import Axes, Axis, merged, quoted
+from shardviz.axes.model.subaxes import Axes, Axis, merged, quoted
 from shardviz.errors import InputError, unknown
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
-from shardviz.axes import rule as rules
-from shardviz.axes import sharding as shardings
 from shardviz.axes.dtensor_forms import Placement, from_placements
 from shardviz.axes.limits import MAX_RANKS, MAX_TEXT, check_limit
-from shardviz.axes.mesh import Mesh, axis_of, in_mesh_order
-from shardviz.axes.pieces import Axes, Axis, merged, quoted
-from shardviz.axes.rule import PASS_THROUGH, Rule
-from shardviz.axes.sharding import Sharding
+from shardviz.axes.model import rule as rules
+from shardviz.axes.model import sharding as shardings
+from shardviz.axes.model.mesh import Mesh, axis_of, in_mesh_order
+from shardviz.axes.model.rule import PASS_THROUGH, Rule
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import Axes, Axis, merged, quoted
 from shardviz.axes.tuple_forms import from_entries, needs_mesh
 from shardviz.errors import InputError
 
@@ -173,7 +173,7 @@ def _distinct(pairs: list[tuple[str, Any]], what: str) -> dict[str, Any]:
 
 @cache
 def _parser() -> Lark:
-    grammar = resources.files("shardviz.axes").joinpath("notation.lark").read_text()
+    grammar = resources.files(__package__).joinpath("shardy.lark").read_text()
     return Lark(grammar, parser="lalr", start=list(_EXAMPLES))
 
 

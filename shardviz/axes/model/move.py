@@ -11,8 +11,11 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from shardviz.axes.boxes import Boxes, boxes_of, part_of, total
-from shardviz.axes.mesh import in_mesh_order, index_on
-from shardviz.axes.pieces import (
+from shardviz.axes.model.mesh import in_mesh_order, index_on
+from shardviz.axes.model.rule import Shape
+from shardviz.axes.model.shapes import ITEM_SIZES
+from shardviz.axes.model.sharding import Sharding, laid_out, tiling_axes
+from shardviz.axes.model.subaxes import (
     Axes,
     after,
     axes_text,
@@ -22,9 +25,6 @@ from shardviz.axes.pieces import (
     ways,
     without,
 )
-from shardviz.axes.rule import Shape
-from shardviz.axes.shapes import ITEM_SIZES
-from shardviz.axes.sharding import Sharding, laid_out, tiling_axes
 from shardviz.errors import InputError
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from shardviz.errors import InputError, unknown
+from shardviz.report.facts import from_json, to_json
+from shardviz.report.finding import Finding, worst_first
+from shardviz.report.origin import Origin
 
 if TYPE_CHECKING:
     import ipywidgets
@@ -20,54 +23,19 @@ if TYPE_CHECKING:
 
     from shardviz.display import View
 
-Severity = Literal["error", "warning", "info"]
-SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 PathLike = str | os.PathLike[str]
+Facts = TypeVar("Facts")
 
 
 @dataclass(frozen=True)
-class Finding:
-    """Something worth knowing: a stable `code`, a `severity`, and the evidence with its cure."""
-
-    code: str
-    severity: Severity
-    message: str
-
-    def __str__(self) -> str:
-        return f"{self.severity} [{self.code}] {self.message}"
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a report's numbers came from.
-
-    >>> print(Origin(measured=True, ranks=4, backend="gloo"))
-    Measured on 4 gloo ranks (cpu)
-    >>> print(Origin(measured=False, ranks=4096))
-    Computed for 4,096 ranks
-    """
-
-    measured: bool
-    ranks: int
-    backend: str = ""
-    device: str = "cpu"
-
-    def __str__(self) -> str:
-        noun = "rank" if self.ranks == 1 else "ranks"
-        if self.measured:
-            return f"Measured on {self.ranks:,} {self.backend} {noun} ({self.device})"
-        return f"Computed for {self.ranks:,} {noun}" if self.ranks else "Computed"
-
-
-@dataclass(frozen=True)
-class Source:
+class Invocation:
     """The call that made a report, `make(**arguments)`. It is never saved."""
 
     make: Callable[..., Any]
     arguments: Mapping[str, Any]
 
 
-class Report:
+class Report(Generic[Facts]):
     """A headline, DataFrames and findings, to be shown, saved, compared or run again.
 
     >>> report = sv.splits.analyze(nodes=range(1000), ranks=4)
@@ -76,27 +44,28 @@ class Report:
     >>> report.rerun(test=0.3).totals["test"] > report.totals["test"]
     True
 
-    A subclass keeps its whole state in `_facts` (JSON) and `_frames` (DataFrames), exposes them
-    through properties, and writes `_headline` and `_findings`. One that must be cheap to make may
-    instead set `origin` and `_source` itself, and define the other two as cached properties.
+    A subclass keeps its whole state in `_facts`, a dataclass of its `facts_type`, and in `_frames`.
+    It writes `_headline` and `_findings`. One that must be cheap to make may instead set `origin`
+    and `_invocation` itself, and define the other two as cached properties.
     """
 
     kind: ClassVar[str]  # its name in saved files
     view: ClassVar[str]  # "module:Class" of its view, imported when first shown
+    facts_type: ClassVar[Any] = dict[str, Any]  # a saved file's facts are checked against it
 
-    _source: Source | None = None
+    _invocation: Invocation | None = None
 
     def __init__(
         self,
-        facts: Mapping[str, Any],
+        facts: Facts,
         frames: Mapping[str, pd.DataFrame],
         origin: Origin,
-        source: Source | None = None,
+        source: Invocation | None = None,  # the released name
     ) -> None:
         self._facts = facts
         self._frames = frames
         self.origin = origin
-        self._source = source
+        self._invocation = source
 
     def _headline(self) -> str:
         raise NotImplementedError
@@ -115,7 +84,12 @@ class Report:
     @cached_property
     def findings(self) -> list[Finding]:
         """What is worth knowing, worst first."""
-        return sorted(self._findings(), key=lambda finding: SEVERITIES.index(finding.severity))
+        return worst_first(self._findings())
+
+    @property
+    def facts(self) -> Facts:
+        """The values that this kind of report holds beside its frames."""
+        return self._facts
 
     @property
     def frames(self) -> dict[str, pd.DataFrame]:
@@ -129,18 +103,18 @@ class Report:
 
     def rerun(self, **changes: Any) -> Self:
         """A new report from the same input, with some arguments changed."""
-        source = self._require_source("be run again")
-        for name in changes.keys() - source.arguments.keys():
-            raise unknown("argument", name, source.arguments)
-        return source.make(**{**source.arguments, **changes})
+        invocation = self._require_invocation("be run again")
+        for name in changes.keys() - invocation.arguments.keys():
+            raise unknown("argument", name, invocation.arguments)
+        return invocation.make(**{**invocation.arguments, **changes})
 
-    def _require_source(self, purpose: str) -> Source:
-        if self._source is None:
+    def _require_invocation(self, purpose: str) -> Invocation:
+        if self._invocation is None:
             raise InputError(
                 f"This report cannot {purpose}: that needs the original data, which a saved "
                 "report does not hold. Run the analysis again on the data."
             )
-        return self._source
+        return self._invocation
 
     def compare(self, other: Self) -> Report:
         """What changes from this report to `other`."""
@@ -152,8 +126,7 @@ class Report:
         return self._compare(other)
 
     def _make_view(self) -> View[Any]:
-        module, name = self.view.split(":")
-        return getattr(importlib.import_module(module), name)(self)
+        return pkgutil.resolve_name(self.view)(self)
 
     def figure(self, *, rank: int = 0) -> go.Figure:
         """The charts as one plain plotly figure."""
@@ -180,7 +153,7 @@ class Report:
             name: json.loads(frame.to_json(orient="records", double_precision=15))
             for name, frame in self._frames.items()
         }
-        return json.dumps({**self._manifest(), "frames": frames}, default=_plain)
+        return json.dumps({**self._manifest(), "frames": frames})
 
     def to_csv(self, path: PathLike, *, frame: str | None = None) -> None:
         """Write `summary`, or one of `frames`, so that no text can act as a spreadsheet formula."""
@@ -192,25 +165,31 @@ class Report:
 
     def save(self, path: PathLike) -> Path:
         """Write one file that `sv.load` opens, with no ranks and no data."""
-        from shardviz.io.archive import write_archive
+        from shardviz.report.archive import write_archive
 
-        manifest = json.loads(json.dumps(self._manifest(), default=_plain))
-        return write_archive(path, manifest, self._frames)
+        return write_archive(path, self._manifest(), self._frames)
 
     def _manifest(self) -> dict[str, Any]:
         return {
             "kind": self.kind,
             "headline": self.headline,
-            "origin": asdict(self.origin),
+            "origin": self.origin.saved(),
             "findings": [asdict(finding) for finding in self.findings],
-            "facts": dict(self._facts),
+            "facts": to_json(self._facts),
         }
 
     @classmethod
-    def _restore(
-        cls, facts: Mapping[str, Any], frames: Mapping[str, pd.DataFrame], origin: Origin
-    ) -> Self:
-        """Rebuild a saved report. `sv.load` then sets the headline and findings as saved."""
+    def _open(cls, manifest: Mapping[str, Any], frames: Mapping[str, pd.DataFrame]) -> Self:
+        """A saved report, from a manifest in the current format."""
+        facts = from_json(manifest["facts"], cls.facts_type)
+        report = cls._restore(facts, frames, from_json(manifest["origin"], Origin))
+        # As saved, not worked out again: a later release may judge or word them differently.
+        report.headline = str(manifest["headline"])
+        report.findings = worst_first(from_json(manifest["findings"], list[Finding]))
+        return report
+
+    @classmethod
+    def _restore(cls, facts: Facts, frames: Mapping[str, pd.DataFrame], origin: Origin) -> Self:
         report = cls.__new__(cls)
         Report.__init__(report, facts, frames, origin)
         return report
@@ -222,45 +201,3 @@ class Report:
         from shardviz.display.card import card
 
         return card(self)
-
-
-class Comparison(Report):
-    """What changed between two reports. Each of its `frames` is also an attribute.
-
-    The first frame is the summary; its `before` and `after` columns, if any, are drawn as bars
-    named by its other columns. `title` and `unit` ("number", "bytes") say what they count.
-    """
-
-    kind = "comparison"
-    view = "shardviz.display.comparison:ComparisonView"
-
-    def __init__(
-        self,
-        headline: str,
-        frames: Mapping[str, pd.DataFrame],
-        origin: Origin,
-        *,
-        findings: Iterable[Finding] = (),
-        title: str = "Before and after",
-        unit: str = "number",
-    ) -> None:
-        super().__init__({"title": title, "unit": unit}, frames, origin)
-        self._stated = headline
-        self._found = list(findings)
-
-    def _headline(self) -> str:
-        return self._stated
-
-    def _findings(self) -> Iterable[Finding]:
-        return self._found
-
-    def __getattr__(self, name: str) -> pd.DataFrame:
-        try:
-            return self.__dict__["_frames"][name]
-        except KeyError:
-            raise AttributeError(f"This comparison has no frame {name!r}") from None
-
-
-def _plain(value: Any) -> Any:
-    """Turn numpy's scalars and arrays, which slip into facts easily, into JSON values."""
-    return value.tolist()

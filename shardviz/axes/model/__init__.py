@@ -1,0 +1,1 @@
+"""Meshes, shardings, rules and reshards as frozen values."""

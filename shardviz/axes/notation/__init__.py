@@ -1,0 +1,1 @@
+"""Meshes, shardings and rules as Shardy, JAX and DTensor write them."""

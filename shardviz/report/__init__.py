@@ -1,0 +1,17 @@
+"""What every report shares: the base class, findings, origin, typed facts and the saved file."""
+
+from shardviz.report.base import Invocation, PathLike, Report
+from shardviz.report.comparison import Comparison
+from shardviz.report.finding import SEVERITIES, Finding, Severity
+from shardviz.report.origin import Origin
+
+__all__ = [
+    "SEVERITIES",
+    "Comparison",
+    "Finding",
+    "Invocation",
+    "Origin",
+    "PathLike",
+    "Report",
+    "Severity",
+]

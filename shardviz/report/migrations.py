@@ -1,0 +1,22 @@
+"""Bringing a report saved by an earlier release up to the current format."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+Manifest = dict[str, Any]
+Frames = dict[str, pd.DataFrame]
+
+# STEPS[n - 1] changes a manifest and its frames, in place, from version n to n + 1. A step sees
+# plain values only, since the classes of its day will have changed.
+STEPS: list[Callable[[Manifest, Frames], None]] = []
+VERSION = len(STEPS) + 1
+
+
+def migrated(manifest: Manifest, frames: Frames) -> tuple[Manifest, Frames]:
+    if manifest["version"] not in range(1, VERSION + 1):
+        raise ValueError(f"there is no format version {manifest['version']!r}")
+    for step in STEPS[manifest["version"] - 1 :]:
+        step(manifest, frames)
+    return manifest, frames
