@@ -1,9 +1,11 @@
 """Ranks that a notebook can call."""
 
+import contextlib
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from shardviz.errors import InputError, ShardvizError
@@ -258,3 +260,39 @@ def _packed(value: Any, what: str) -> Parcel:
 def _close(roster: Roster, owner: int) -> None:
     if owner == os.getpid():  # a forked child shares the sockets, but not the ranks
         roster.close()
+
+
+# The local cluster that `ranks=<int>` uses. Only the latest is kept.
+_kept: Cluster | None = None
+_kept_turn = threading.RLock()
+
+
+@contextlib.contextmanager
+def kept_cluster(size: int) -> Iterator[Cluster]:
+    """The kept cluster, started or replaced if need be, and safe from other threads meanwhile."""
+    global _kept
+    with _kept_turn:
+        if _kept is None or _kept.closed or _kept.size != size:
+            if _kept is not None:
+                _retire(_kept, size)
+            _kept = Cluster(size)
+        yield _kept
+
+
+def _retire(cluster: Cluster, size: int) -> None:
+    if cluster._has_variables and not cluster.closed:
+        print(
+            f"shardviz: {size} ranks replace the {cluster.size} that were kept, so their state is "
+            "gone. To keep variables, give %%ranks a Cluster of your own.",
+            file=sys.stderr,
+        )
+    cluster.close()
+
+
+def _forget_kept() -> None:
+    global _kept, _kept_turn
+    _kept, _kept_turn = None, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_kept)

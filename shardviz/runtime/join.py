@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from shardviz.errors import InputError
-from shardviz.runtime import handshake, remote, template, token_file, wire
+from shardviz.runtime import handshake, remote, token_file, wire
 from shardviz.runtime.supervisor import Supervisor
+from shardviz.runtime.worker import template
 
 
 @click.command()

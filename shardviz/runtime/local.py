@@ -15,7 +15,7 @@ from shardviz.runtime import capacity, capture, process
 from shardviz.runtime.roster import Roster
 from shardviz.runtime.wire import Channel
 
-_MAIN = "from shardviz.runtime import template; template.main({notebook})"
+_MAIN = "from shardviz.runtime.worker import template; template.main({notebook})"
 
 
 class _Template:

@@ -10,8 +10,7 @@ from IPython.core import magic_arguments
 
 from shardviz.errors import InputError, ShardvizError, unknown
 from shardviz.runtime import options, variables
-from shardviz.runtime.cluster import Cluster
-from shardviz.runtime.kept import kept_cluster
+from shardviz.runtime.cluster import Cluster, kept_cluster
 from shardviz.runtime.variables import Shown
 from shardviz.text import name_ranks
 

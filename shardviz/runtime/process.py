@@ -12,11 +12,12 @@ from collections.abc import Callable
 
 import psutil
 
-from shardviz.runtime import capture, worker
+from shardviz.runtime import capture
 from shardviz.runtime.messages import Frame, Place
+from shardviz.runtime.worker import rank
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_FRESH = "from shardviz.runtime import worker; worker.serve_from_stdin()"
+_FRESH = "from shardviz.runtime.worker import rank; rank.serve_from_stdin()"
 
 
 def forks() -> bool:
@@ -67,7 +68,7 @@ class RankProcess:
             os.dup2(nothing.fileno(), 0)
         os.dup2(self._output.fileno(), 1)
         os.dup2(self._output.fileno(), 2)
-        worker.serve(address, token, self.place, self._stack.fileno())
+        rank.serve(address, token, self.place, self._stack.fileno())
 
     def _spawn(self, address: tuple[str, int], token: str) -> int:
         self._fresh = subprocess.Popen(

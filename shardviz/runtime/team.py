@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shardviz.checks import whole
 from shardviz.errors import InputError
-from shardviz.runtime.cluster import Cluster
-from shardviz.runtime.kept import kept_cluster
+from shardviz.runtime.cluster import Cluster, kept_cluster
 from shardviz.runtime.options import checked_size
 from shardviz.runtime.per_rank import PerRank
 from shardviz.runtime.progress import working

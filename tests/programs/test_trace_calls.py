@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, ones
 
 import shardviz as sv
-from shardviz.runtime.kept import kept_cluster
+from shardviz.runtime.cluster import kept_cluster
 
 
 def steps(fn, *args, columns):

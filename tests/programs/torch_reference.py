@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from shardviz.runtime.kept import kept_cluster
+from shardviz.runtime.cluster import kept_cluster
 
 TORCH_NAMES = {
     "all_reduce": "all_reduce",

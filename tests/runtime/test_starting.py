@@ -11,7 +11,7 @@ import torch
 from numba.core.dispatcher import Dispatcher
 
 import shardviz as sv
-from shardviz.runtime import template
+from shardviz.runtime.worker import template
 from tests.runtime.helpers import eventually, running
 
 forked = pytest.mark.skipif(sys.platform != "linux", reason="ranks are forked on Linux only")
