@@ -16,7 +16,7 @@ KINDS = {
     "buckets": "shardviz.buckets.report:BucketReport",
     "audit": "shardviz.splits.audits.report:AuditReport",
     "splits": "shardviz.splits.report:SplitReport",
-    "checkup": "shardviz.cli.checkup:Checkup",
+    "checkup": "shardviz.cli.doctor.checkup:Checkup",
     "cluster": "shardviz.runtime.status:Status",
     "comparison": "shardviz.report:Comparison",
     "program": "shardviz.programs.report:ProgramReport",

@@ -21,13 +21,13 @@ class Dashboard:
 
     def widget(self) -> ipywidgets.VBox:
         """A new live view. Its `.rank` is the shared selector's value."""
-        from shardviz.display.board import Board
+        from shardviz.display.live.board import Board
 
         return Board(self.reports, tabbed=True)
 
     def to_html(self, path: PathLike) -> Path:
         """Write one offline page with the same tabs and rank selector."""
-        from shardviz.display.page import offline_page
+        from shardviz.display.static.page import offline_page
         from shardviz.io.output import write_text
 
         return write_text(path, offline_page(self.reports, tabbed=True))
@@ -55,8 +55,8 @@ def dashboard(*reports: Report) -> Dashboard:
         raise InputError("A dashboard needs at least one report: sv.dashboard(plan, loads).")
     for report in reports:
         if not isinstance(report, Report):
-            cure = "Unpack it: sv.dashboard(*reports)." if isinstance(report, list | tuple) else ""
+            fix = "Unpack it: sv.dashboard(*reports)." if isinstance(report, list | tuple) else ""
             raise InputError(
-                f"A dashboard takes reports, not a {type(report).__name__}. {cure}".strip()
+                f"A dashboard takes reports, not a {type(report).__name__}. {fix}".strip()
             )
     return Dashboard(reports)

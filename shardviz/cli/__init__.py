@@ -3,7 +3,8 @@
 import click
 
 from shardviz import __version__
-from shardviz.cli import axes, buckets, demo, doctor, program, show, splits
+from shardviz.cli import axes, buckets, demo, program, show, splits
+from shardviz.cli.doctor.command import command as doctor
 from shardviz.cli.exits import Commands
 
 __all__ = ["main"]
@@ -27,7 +28,7 @@ Exit status:
     cls=Commands,
     commands=[
         *(axes.command, buckets.command, splits.command, splits.audit),
-        *(program.command, show.command, demo.command, doctor.command),
+        *(program.command, show.command, demo.command, doctor),
     ],
     epilog=EXAMPLES,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -4,7 +4,7 @@ import click
 
 import shardviz as sv
 from shardviz.cli.output import Output, with_output
-from shardviz.cli.text import say
+from shardviz.cli.terminal import say
 
 RANKS = 4
 EXAMPLES = """\b

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from shardviz.cli.text import say
+from shardviz.cli.terminal import say
 from shardviz.errors import InputError, ShardvizError
 
 REACHED, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130
-_CURES = (
+_ARGUMENTS = (
     "sep|header|skip_lines|encoding|ids|missing|thousands|tables|world_size|timeout"
     "|nodes|column|src|dst"
 )
@@ -38,12 +38,12 @@ class Commands(click.Group):
 
 
 def _flags_for(message: str, command: click.Command) -> str:
-    """Cures name Python's arguments; this names the flags that stand for them."""
+    """Errors name Python's arguments; this names the flags that stand for them."""
     flags = {
         param.name: "/".join([*param.opts, *param.secondary_opts])
         for param in command.params
         if isinstance(param, click.Option)
     }
-    names = dict.fromkeys(re.findall(rf"\b({_CURES})=", message))
+    names = dict.fromkeys(re.findall(rf"\b({_ARGUMENTS})=", message))
     pairs = [f"{name}= is {flags[name]}" for name in names if name in flags]
     return f"\nOn the command line, {', '.join(pairs)}." if pairs else ""

@@ -12,7 +12,7 @@ import click
 
 from shardviz.cli.exits import REACHED
 from shardviz.cli.options import Command, options
-from shardviz.cli.text import say, say_report
+from shardviz.cli.terminal import say, say_report
 from shardviz.errors import InputError
 from shardviz.report import SEVERITIES, Report
 

@@ -22,7 +22,7 @@ To get such a file from JAX:
 
 @click.command("program", epilog=EXAMPLES, short_help="Which line causes each collective.")
 @click.argument("modules", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False))
-@click.option("--function", metavar="NAME", help="The one to analyse.  [default: main]")
+@click.option("--function", metavar="NAME", help="The one to analyze.  [default: main]")
 @click.option("--compiled", is_flag=True, help="Also ask XLA's CPU compiler for its collectives.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="For each step.  [default: 600]")
 @options.compare
@@ -33,7 +33,7 @@ def command(output: Output, modules: tuple[str, ...], compare: bool, **given: An
     MODULES is StableHLO with Shardy's annotations, as text or bytecode. This needs JAX.
     """
 
-    def analyse(path: str) -> sv.Report:
+    def analyze(path: str) -> sv.Report:
         return sv.programs.from_mlir(Path(path), **options.stated(given))
 
-    output.deliver(options.compared(analyse, modules, compare))
+    output.deliver(options.compared(analyze, modules, compare))

@@ -9,7 +9,7 @@ import click
 import shardviz as sv
 from shardviz.cli import options
 from shardviz.cli.output import Output, Target, with_output
-from shardviz.cli.text import say
+from shardviz.cli.terminal import say
 from shardviz.errors import InputError
 
 EXAMPLES = """\b

@@ -9,16 +9,16 @@ A view subclasses `View` and returns small immutable records:
 
 The same records become the live widget, the static card, the plotly figure and the offline page.
 The headline, the origin, the findings and the rank selector are added here. Every `str` in a record
-is plain text and is escaped here; a newline breaks a line in hover text. `comparison.py` is a small
-view to start from.
+is plain text and is escaped here; a newline breaks a line in hover text. `comparison_view.py` is a
+small view to start from.
 
+`drawing/` turns `records/` into what `live/` and `static/` show, with the scripts in `web/`.
 Importing this package loads neither plotly nor ipywidgets.
 """
 
 from shardviz.display import markup, palette
 from shardviz.display.charts import rank_bars, ranked_bars, traffic_map
-from shardviz.display.controls import Choice, Control, Entry, Slider
-from shardviz.display.marks import (
+from shardviz.display.records.marks import (
     Axis,
     Band,
     Bars,
@@ -33,7 +33,7 @@ from shardviz.display.marks import (
     Points,
     Section,
 )
-from shardviz.display.view import State, View
+from shardviz.display.records.view import Choice, Control, Entry, Slider, State, View
 from shardviz.text import byte_size, counted, listed, shorten
 
 __all__ = [

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shardviz.display import palette
-from shardviz.display.marks import (
+from shardviz.display.records.marks import (
     Axis,
     Band,
     Bars,

@@ -130,19 +130,19 @@ class Report(Generic[Facts]):
 
     def figure(self, *, rank: int = 0) -> go.Figure:
         """The charts as one plain plotly figure."""
-        from shardviz.display.figure import report_figure
+        from shardviz.display.static.figure import report_figure
 
         return report_figure(self, rank)
 
     def widget(self) -> ipywidgets.VBox:
         """The live view. Its `.rank` is the rank selector's value."""
-        from shardviz.display.board import Board
+        from shardviz.display.live.board import Board
 
         return Board([self])
 
     def to_html(self, path: PathLike) -> Path:
         """Write the view as one offline page that keeps its rank selector."""
-        from shardviz.display.page import offline_page
+        from shardviz.display.static.page import offline_page
         from shardviz.io.output import write_text
 
         return write_text(path, offline_page([self]))
@@ -198,6 +198,6 @@ class Report(Generic[Facts]):
         return "\n".join([self.headline, f"{self.origin}.", *map(str, self.findings)])
 
     def _repr_html_(self) -> str:
-        from shardviz.display.card import card
+        from shardviz.display.static.card import card
 
         return card(self)

@@ -28,7 +28,7 @@ class Comparison(Report[ComparisonFacts]):
     """
 
     kind = "comparison"
-    view = "shardviz.display.comparison:ComparisonView"
+    view = "shardviz.display.comparison_view:ComparisonView"
     facts_type = ComparisonFacts
 
     def __init__(

@@ -7,7 +7,7 @@ import pytest
 
 import shardviz as sv
 from shardviz.display import Boxes
-from shardviz.display.scene import Scene
+from shardviz.display.drawing.scene import Scene
 from tests.axes.cases import MATMUL, TRIMMING
 from tests.references import require
 

@@ -11,7 +11,7 @@ import torch
 from packaging.requirements import Requirement
 
 import shardviz as sv
-from shardviz.cli import checks
+from shardviz.cli.doctor import checks
 
 
 def test_a_sound_installation(shardviz):
@@ -58,9 +58,9 @@ def test_a_disabled_extension_and_a_kernel_of_another_environment(folder, monkey
         (folder / name).write_text(json.dumps(content))
     monkeypatch.setenv("JUPYTER_CONFIG_PATH", str(folder))
     monkeypatch.setenv("JUPYTER_PATH", str(folder))
-    cures = {check.code: check.cure for check in checks.widgets() if check.status != "ok"}
-    assert cures.keys() == {"extension-disabled", "kernel-elsewhere"}
-    assert "labextension enable anywidget" in cures["extension-disabled"]
+    fixes = {check.code: check.cure for check in checks.widgets() if check.status != "ok"}
+    assert fixes.keys() == {"extension-disabled", "kernel-elsewhere"}
+    assert "labextension enable anywidget" in fixes["extension-disabled"]
 
 
 @pytest.mark.gpu

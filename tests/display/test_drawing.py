@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import shardviz as sv
 from shardviz import display as d
 from shardviz.display import markup
-from shardviz.display.traces import plain, traces
+from shardviz.display.drawing.traces import plain, traces
 from shardviz.report import Comparison, Origin
 from tests.display.sample import HOSTILE, sample
 

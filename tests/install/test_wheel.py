@@ -18,9 +18,9 @@ def wheel(repository, tmp_path_factory):
 
 def test_it_holds_the_whole_package_and_nothing_else(wheel, repository):
     with zipfile.ZipFile(wheel) as archive:
-        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == set(run("git", "ls-files", "shardviz", cwd=repository).splitlines())
-    assert "shardviz/py.typed" in packed
+        shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert shipped == set(run("git", "ls-files", "shardviz", cwd=repository).splitlines())
+    assert "shardviz/py.typed" in shipped
 
 
 def test_the_demo_runs_from_a_read_only_install_with_a_read_only_home(wheel, tmp_path):

@@ -1,33 +1,39 @@
 """The report of `shardviz doctor`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from shardviz.report import Finding, Origin, Report
+from shardviz.report import Finding, Origin, Report, Severity
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
     found: str
-    status: str = "ok"  # or a finding's severity
+    status: Literal["ok", Severity] = "ok"
     code: str = ""
-    cure: str = ""
+    cure: str = ""  # the fix, under its name in saved files
 
 
-class Checkup(Report):
+@dataclass(frozen=True)
+class CheckupFacts:
+    checks: tuple[Check, ...]
+
+
+class Checkup(Report[CheckupFacts]):
     """What works in one installation. It needs pandas only once its table is asked for."""
 
     kind = "checkup"
-    view = "shardviz.cli.checkup_view:CheckupView"
+    view = "shardviz.cli.doctor.view:CheckupView"
+    facts_type = CheckupFacts
 
     @classmethod
     def of(cls, checks: Sequence[Check], ranks: int) -> Self:
         """`ranks` took part in the all-reduces, unless these failed."""
         report = cls.__new__(cls)
-        report._facts = {"checks": [asdict(check) for check in checks]}
+        report._facts = CheckupFacts(tuple(checks))
         reduced = [check for check in checks if check.name.startswith("all-reduce")]
         report.origin = Origin(False, 0)
         if ranks and reduced[0].status == "ok":
@@ -38,18 +44,18 @@ class Checkup(Report):
     def _frames(self) -> Mapping[str, Any]:  # type: ignore[override]
         import pandas as pd
 
-        table = pd.DataFrame(self._facts["checks"])[["name", "status", "found"]]
-        return {"checks": table.rename(columns={"name": "check"})}
+        rows = [(check.name, check.status, check.found) for check in self._facts.checks]
+        return {"checks": pd.DataFrame(rows, columns=["check", "status", "found"])}
 
     def _headline(self) -> str:
-        statuses = [check["status"] for check in self._facts["checks"]]
+        statuses = [check.status for check in self._facts.checks]
         failed = statuses.count("error") + statuses.count("warning")
         if failed:
-            return f"{failed} of {len(statuses)} checks found something to mend"
+            return f"{failed} of {len(statuses)} checks found something to fix"
         return f"All {len(statuses)} checks passed"
 
     def _findings(self) -> Iterable[Finding]:
-        for check in self._facts["checks"]:
-            if check["status"] != "ok":
-                message = f"{check['name']}: {check['found'].rstrip('.')}. {check['cure']}"
-                yield Finding(check["code"], check["status"], message)
+        for check in self._facts.checks:
+            if check.status != "ok":
+                message = f"{check.name}: {check.found.rstrip('.')}. {check.cure}"
+                yield Finding(check.code, check.status, message)

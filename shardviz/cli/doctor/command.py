@@ -4,7 +4,7 @@ import click
 
 from shardviz.cli.exits import REACHED
 from shardviz.cli.output import Output, with_output
-from shardviz.cli.text import say_finding
+from shardviz.cli.terminal import say_finding
 
 EXAMPLES = """\b
 Examples:
@@ -14,7 +14,7 @@ Examples:
 
 
 @click.command(
-    "doctor", epilog=EXAMPLES, short_help="Check the installation, and say how to mend it."
+    "doctor", epilog=EXAMPLES, short_help="Check the installation, and say how to fix it."
 )
 @click.option(
     "--ranks",
@@ -32,8 +32,8 @@ Examples:
 @with_output(fail_on="error")
 def command(output: Output, ranks: int, device: str | None) -> None:
     """Check versions, devices, a real all-reduce and the widget stack."""
-    from shardviz.cli import checks
-    from shardviz.cli.checkup import Checkup
+    from shardviz.cli.doctor import checks
+    from shardviz.cli.doctor.checkup import Checkup
 
     done = list(checks.packages())
     if any(check.status == "error" and check.name in checks.FOUNDATIONS for check in done):

@@ -5,11 +5,11 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from shardviz.display.canvas import Canvas
-from shardviz.display.controls import Slider
-from shardviz.display.field import Field, close_all
-from shardviz.display.pane import Pane
-from shardviz.display.scene import RANK_PAGE, Scene, rank_page, tab_titles
+from shardviz.display.drawing.scene import RANK_PAGE, Scene, rank_page, tab_titles
+from shardviz.display.live.canvas import Canvas
+from shardviz.display.live.field import Field, close_all
+from shardviz.display.live.pane import Pane
+from shardviz.display.records.view import Slider
 from shardviz.errors import InputError
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardviz.errors import InputError
+from shardviz.text import amount, byte_size, shorten, text_width
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,7 +41,7 @@ def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> 
 
 
 def say_report(report: Any, frame: str | None, most: int) -> None:
-    """The headline, the summary or the named frame, the findings, and any remedies."""
+    """The headline, the summary or the named frame, the findings, and any suggestions."""
     say(report.headline, bold=True)
     say(f"{report.origin}.", dim=True)
     if frame is None and report.kind == "axes":
@@ -51,8 +52,8 @@ def say_report(report: Any, frame: str | None, most: int) -> None:
         say_finding(finding)
     if frame is None and report.kind == "buckets":
         with suppress(InputError):  # a report of the loads alone has none
-            if remedies := report.suggest():
-                say(f"\nWhat would even the load, best first:\n{remedies!r}")
+            if suggestions := report.suggest():
+                say(f"\nWhat would even the load, best first:\n{suggestions!r}")
 
 
 def say_finding(finding: Finding) -> None:
@@ -66,8 +67,6 @@ def say_finding(finding: Finding) -> None:
 
 def _say_table(frame: pd.DataFrame, most: int) -> None:
     """The first `most` rows, or all for 0. Numbers line up on the right, and text on the left."""
-    from shardviz.text import text_width
-
     if frame.empty:
         return
     columns = []
@@ -85,8 +84,6 @@ def _say_table(frame: pd.DataFrame, most: int) -> None:
 
 def _cell(column: str, value: Any) -> str:
     import pandas as pd
-
-    from shardviz.text import amount, byte_size, shorten
 
     if pd.api.types.is_list_like(value):
         value = ", ".join(map(str, value))

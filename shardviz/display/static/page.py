@@ -7,10 +7,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from shardviz.display import chrome
-from shardviz.display.assets import asset, canvas_script, plotly_script
-from shardviz.display.marks import Block
-from shardviz.display.scene import RANK_PAGE, Scene, for_browser, rank_page, tab_titles
+from shardviz.display.drawing import captions
+from shardviz.display.drawing.scene import RANK_PAGE, Scene, for_browser, rank_page, tab_titles
+from shardviz.display.records.marks import Block
+from shardviz.display.web.assets import asset, canvas_script, plotly_script
 
 MOST_RANKS = 64
 BUDGET = 12_000_000  # characters of pictures, beside plotly.js
@@ -54,7 +54,7 @@ def offline_page(reports: Sequence[Any], *, tabbed: bool = False) -> str:
     return template.render(
         title="shardviz" if tabbed else reports[0].headline,
         tabs=[*tab_titles(scenes), RANK_PAGE] if tabbed else [],
-        headlines=[chrome.headline(report) for report in reports],
+        headlines=[captions.headline(report) for report in reports],
         ranks=sorted(pictures) if any(scene.view.ranks for scene in scenes) else [],
         world=world,
         style=Markup(asset("canvas.css")),

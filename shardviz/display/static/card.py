@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from shardviz.display import chrome, markup, svg
-from shardviz.display.layout import round_step
-from shardviz.display.marks import Block, Guide, Panel, Section, pattern_of, stacked
+from shardviz.display import markup
+from shardviz.display.drawing import captions, svg
+from shardviz.display.drawing.layout import round_step
+from shardviz.display.records.marks import Block, Guide, Panel, Section, pattern_of, stacked
 from shardviz.text import amount, shorten
 
 BUDGET = 190_000  # bytes
@@ -17,7 +18,7 @@ _LEFT, _WIDTH, _TOP, _FOOT = 0.085, 0.905, 18, 34
 
 
 def card(report: Any) -> str:
-    top, bottom = chrome.headline(report), chrome.findings(report)
+    top, bottom = captions.headline(report), captions.findings(report)
     room = BUDGET - len((top + bottom).encode())
     parts = []
     for block in report._make_view().card():
@@ -27,7 +28,7 @@ def card(report: Any) -> str:
             drawn = markup.faint(f"{shorten(block.title)}: too large for a card; see .widget().")
         room -= len(drawn.encode())
         parts.append(markup.styled("div", "margin:12px 0 8px", drawn))
-    return str(markup.styled("div", f"{chrome.TEXT};width:100%", top, *parts, bottom))
+    return str(markup.styled("div", f"{captions.TEXT};width:100%", top, *parts, bottom))
 
 
 def _block(block: Block) -> Markup:
@@ -37,7 +38,7 @@ def _block(block: Block) -> Markup:
         body = _rows(block)
     else:
         body = _columns(block)
-    return chrome.heading(block) + body + chrome.footnote(block)
+    return captions.heading(block) + body + captions.footnote(block)
 
 
 def _tallest(panel: Panel) -> float:
@@ -52,13 +53,13 @@ def _columns(panel: Panel) -> Markup:
     first, last = panel.x.range or (places.min(initial=0) - 0.5, places.max(initial=0) + 0.5)
     guides = [mark.y for mark in panel.marks if isinstance(mark, Guide) and mark.y is not None]
     tallest, height = max([_tallest(panel), *guides]), min(panel.height, 220)
-    floor = height - _FOOT
+    baseline = height - _FOOT
 
     def x(at: float) -> str:
         return svg.percent(_LEFT + _WIDTH * (at - first) / (last - first))
 
     def y(value: float) -> float:
-        return round(floor - (floor - _TOP) * value / tallest, 1)
+        return round(baseline - (baseline - _TOP) * value / tallest, 1)
 
     def above(value: float) -> float:
         """Where a bar's label stands: over the bar, and over a guide that would strike it out."""
@@ -103,7 +104,7 @@ def _columns(panel: Panel) -> Markup:
     every = 1 if last - first <= 16 else int(round_step(last - first, 12))
     numbered = {at: f"{at:,}" for at in range(int(np.ceil(first)), int(last) + 1, every)}
     for at, name in (panel.x.ticks or numbered).items():
-        parts.append(label(shorten(name, 16), x(at), floor + 15))
+        parts.append(label(shorten(name, 16), x(at), baseline + 15))
     parts.append(label(panel.x.title, x((first + last) / 2), height - 3))
     return svg.image(parts, height=height, alt=panel.title)
 

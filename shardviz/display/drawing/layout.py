@@ -3,8 +3,8 @@
 import math
 
 from shardviz.display import palette
-from shardviz.display.marks import Axis, Band, Guide, Panel, stacked
-from shardviz.display.traces import TICK_FORMATS, Json, plain
+from shardviz.display.drawing.traces import TICK_FORMATS, Json, plain
+from shardviz.display.records.marks import Axis, Band, Guide, Panel, stacked
 from shardviz.text import shorten
 
 FONT = 'system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif'
@@ -46,7 +46,7 @@ def _room_for_labels(panel: Panel) -> int:
 
 
 def round_step(span: float, most: int) -> float:
-    """The least of 1, 2 or 5 times a power of ten that cuts `span` into at most `most` parts.
+    """The least of 1, 2 or 5 times a power of ten that divides `span` into at most `most` parts.
 
     >>> round_step(83_501, 5), round_step(8, 16)
     (20000, 0.5)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardviz.display import palette
-from shardviz.display.marks import (
+from shardviz.display.records.marks import (
     Bars,
     Boxes,
     Heatmap,

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from shardviz.display import chrome, markup
-from shardviz.display.controls import Control
-from shardviz.display.layout import layout
-from shardviz.display.marks import Block, Panel, Section
-from shardviz.display.traces import Json, traces
-from shardviz.display.view import State, View
+from shardviz.display import markup
+from shardviz.display.drawing import captions
+from shardviz.display.drawing.layout import layout
+from shardviz.display.drawing.traces import Json, traces
+from shardviz.display.records.marks import Block, Panel, Section
+from shardviz.display.records.view import Control, State, View
 from shardviz.text import counted
 
 RANK_PAGE = "This rank"
@@ -76,7 +76,7 @@ class Scene:
                 0, Section("", markup.faint(self._no_such_rank, " Showing rank 0."), wide=True)
             )
         if self.view.report.findings:
-            blocks.append(Section("Findings", chrome.findings(self.view.report), wide=True))
+            blocks.append(Section("Findings", captions.findings(self.view.report), wide=True))
         return blocks
 
     @property
@@ -115,8 +115,8 @@ def for_browser(block: Block) -> Json:
     """A block as `web/canvas.js` takes it."""
     frame: Json = {
         "wide": block.wide,
-        "above": chrome.heading(block),
-        "below": chrome.footnote(block),
+        "above": captions.heading(block),
+        "below": captions.footnote(block),
     }
     if isinstance(block, Panel):
         return {

@@ -7,8 +7,8 @@ import numpy as np
 
 from shardviz.display import markup, palette
 from shardviz.display.charts import name_axis
-from shardviz.display.marks import Axis, Bars, Block, Panel, Section
-from shardviz.display.view import State, View
+from shardviz.display.records.marks import Axis, Bars, Block, Panel, Section
+from shardviz.display.records.view import State, View
 from shardviz.text import amount
 
 MOST_PAIRS = 12

@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from shardviz.display import markup, palette
-from shardviz.display.controls import Choice, Control, Entry, Slider
+from shardviz.display.records.view import Choice, Control, Entry, Slider
 from shardviz.text import shorten
 
 MOST_BUTTON_LETTERS = 30

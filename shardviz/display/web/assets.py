@@ -6,7 +6,7 @@ from shardviz.display import palette
 
 
 def asset(name: str) -> str:
-    return files("shardviz.display").joinpath("web", name).read_text(encoding="utf-8")
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def canvas_script() -> str:

@@ -4,10 +4,11 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from shardviz.display import layout, palette
-from shardviz.display.marks import Guide, Panel
-from shardviz.display.scene import Scene
-from shardviz.display.traces import Json, plain, traces
+from shardviz.display import palette
+from shardviz.display.drawing import layout
+from shardviz.display.drawing.scene import Scene
+from shardviz.display.drawing.traces import Json, plain, traces
+from shardviz.display.records.marks import Guide, Panel
 from shardviz.errors import InputError
 
 HEADING = 84  # pixels for a panel's title and legend, and the axis of the one above

@@ -13,7 +13,8 @@ from typing import Any
 from packaging.requirements import Requirement
 
 import shardviz as sv
-from shardviz.cli.checkup import Check
+from shardviz.cli.doctor.checkup import Check
+from shardviz.report import Severity
 
 FOUNDATIONS = {"numpy", "pandas", "pyarrow", "torch", "psutil", "markupsafe"}
 EXTENSIONS = {"@jupyter-widgets/jupyterlab-manager": "jupyterlab_widgets", "anywidget": "anywidget"}
@@ -33,8 +34,8 @@ def packages() -> Iterator[Check]:
     try:
         required = [Requirement(text) for text in metadata.requires("shardviz") or []]
     except metadata.PackageNotFoundError:
-        cure = f"Its dependencies cannot be checked. In its checkout, run: {PIP} -e ."
-        yield Check("shardviz", "not installed", "warning", "package-missing", cure)
+        fix = f"Its dependencies cannot be checked. In its checkout, run: {PIP} -e ."
+        yield Check("shardviz", "not installed", "warning", "package-missing", fix)
         return
     yield Check("shardviz", sv.__version__)
     yield from (_package(one, "error") for one in required if one.marker is None)
@@ -42,20 +43,20 @@ def packages() -> Iterator[Check]:
     yield _package(jax, "info", " Only programs in JAX or MLIR need it.")
 
 
-def _package(required: Requirement, severity: str, remark: str = "") -> Check:
+def _package(required: Requirement, severity: Severity, remark: str = "") -> Check:
     name, wanted = required.name, shlex.quote(f"{required.name}{required.specifier}")
-    cure = f"{remark} Run: {PIP} {wanted}".strip()
+    fix = f"{remark} Run: {PIP} {wanted}".strip()
     try:
         version = metadata.version(name)
     except metadata.PackageNotFoundError:
-        return Check(name, "not installed", severity, "package-missing", cure)
+        return Check(name, "not installed", severity, "package-missing", fix)
     if not required.specifier.contains(version, prereleases=True):
-        return Check(name, f"{version} is installed", severity, "package-version", cure)
+        return Check(name, f"{version} is installed", severity, "package-version", fix)
     try:
         importlib.import_module(name)
     except Exception as error:  # a broken build fails in any way
         found = f"{version} cannot be imported ({_cause(error)})"
-        return Check(name, found, severity, "package-broken", f"{cure} --force-reinstall")
+        return Check(name, found, severity, "package-broken", f"{fix} --force-reinstall")
     return Check(name, version)
 
 
@@ -66,15 +67,15 @@ def devices(ranks: int, device: str | None) -> Iterator[Check]:
     from shardviz.text import byte_size, counted
 
     yield Check("CPU", f"{counted(cores(), 'core')}, {byte_size(free_memory())} of memory free")
-    cards = [torch.cuda.get_device_name(card) for card in range(torch.cuda.device_count())]
-    if not cards and shutil.which("nvidia-smi"):
+    gpus = [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())]
+    if not gpus and shutil.which("nvidia-smi"):
         found = f"NVIDIA's driver is installed, but torch {torch.__version__} finds no GPU"
-        cure = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch."
-        yield Check("GPU", found, "warning", "gpu-unseen", cure)
+        fix = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch."
+        yield Check("GPU", found, "warning", "gpu-unseen", fix)
     else:
-        yield Check("GPU", ", ".join(f"{cards.count(c)} × {c}" for c in sorted({*cards})) or "none")
+        yield Check("GPU", ", ".join(f"{gpus.count(c)} × {c}" for c in sorted({*gpus})) or "none")
     yield _all_reduce(ranks, "cpu")
-    if device == "cuda" or (cards and device is None):
+    if device == "cuda" or (gpus and device is None):
         yield _all_reduce(ranks, "cuda")
 
 
@@ -87,7 +88,7 @@ def _sum_ranks(device: str) -> Any:
 
 def _all_reduce(ranks: int, device: str) -> Check:
     name, wanted = f"all-reduce ({device})", ranks * (ranks + 1) // 2
-    cure = (
+    fix = (
         "Run it again with NCCL_DEBUG=INFO, and see that torch's CUDA build fits the driver."
         if device == "cuda"
         else "Ranks must be able to start processes and to reach each other on 127.0.0.1."
@@ -96,10 +97,10 @@ def _all_reduce(ranks: int, device: str) -> Check:
         with sv.Cluster(ranks, device=device, timeout=ALL_REDUCE_SECONDS) as cluster:
             sums, backend = cluster.run(_sum_ranks, device), cluster.backend
     except Exception as error:
-        cure = "" if isinstance(error, sv.InputError) else cure  # which names its own
-        return Check(name, _cause(error), "error", "all-reduce-failed", cure)
+        fix = "" if isinstance(error, sv.InputError) else fix  # which names its own
+        return Check(name, _cause(error), "error", "all-reduce-failed", fix)
     if sums != [wanted] * ranks:
-        return Check(name, f"gave {sums}, not {wanted}", "error", "all-reduce-failed", cure)
+        return Check(name, f"gave {sums}, not {wanted}", "error", "all-reduce-failed", fix)
     return Check(name, f"the sum is right on {ranks} of {ranks} ranks, over {backend}")
 
 
@@ -110,8 +111,8 @@ def widgets() -> Iterator[Check]:
         yield from (_extension(name, package) for name, package in EXTENSIONS.items())
         yield _kernel()
     except Exception as error:
-        cure = f"Run: {PIP} --upgrade jupyterlab ipywidgets anywidget plotly"
-        yield Check("widget", _cause(error), "error", "widget-failed", cure)
+        fix = f"Run: {PIP} --upgrade jupyterlab ipywidgets anywidget plotly"
+        yield Check("widget", _cause(error), "error", "widget-failed", fix)
 
 
 def _extension(extension: str, package: str) -> Check:
@@ -122,11 +123,11 @@ def _extension(extension: str, package: str) -> Check:
     name = f"lab extension {package}"
     installed = get_federated_extensions(jupyter_path("labextensions"))
     if extension not in installed:
-        cure = f"Run: {PIP} --force-reinstall --no-deps {package}, and restart JupyterLab."
-        return Check(name, "JupyterLab does not find it", "error", "extension-missing", cure)
+        fix = f"Run: {PIP} --force-reinstall --no-deps {package}, and restart JupyterLab."
+        return Check(name, "JupyterLab does not find it", "error", "extension-missing", fix)
     if get_static_page_config().get("disabledExtensions", {}).get(extension):
-        cure = f"Run: jupyter labextension enable {extension}"
-        return Check(name, "it is switched off", "error", "extension-disabled", cure)
+        fix = f"Run: jupyter labextension enable {extension}"
+        return Check(name, "it is switched off", "error", "extension-disabled", fix)
     return Check(name, installed[extension]["version"])
 
 
@@ -138,5 +139,5 @@ def _kernel() -> Check:
     # Jupyter takes a bare "python" to mean its own.
     if not python.is_absolute() or python.parent == Path(sys.executable).parent:
         return Check("kernel", "the default one runs this Python")
-    cure = f"Run: {PYTHON} -m ipykernel install --user --name shardviz, and choose that kernel."
-    return Check("kernel", f"the default one runs {python}", "warning", "kernel-elsewhere", cure)
+    fix = f"Run: {PYTHON} -m ipykernel install --user --name shardviz, and choose that kernel."
+    return Check("kernel", f"the default one runs {python}", "warning", "kernel-elsewhere", fix)

@@ -11,9 +11,9 @@ from typing import Any
 import anywidget
 import traitlets
 
-from shardviz.display.assets import asset, canvas_script, plotly_script
-from shardviz.display.marks import Block
-from shardviz.display.scene import for_browser
+from shardviz.display.drawing.scene import for_browser
+from shardviz.display.records.marks import Block
+from shardviz.display.web.assets import asset, canvas_script, plotly_script
 
 
 class Canvas(anywidget.AnyWidget):

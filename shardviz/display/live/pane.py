@@ -6,11 +6,12 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from shardviz.display import chrome, markup
-from shardviz.display.canvas import Canvas
-from shardviz.display.controls import Control, Entry
-from shardviz.display.field import Field, close_all, input_class
-from shardviz.display.scene import Scene
+from shardviz.display import markup
+from shardviz.display.drawing import captions
+from shardviz.display.drawing.scene import Scene
+from shardviz.display.live.canvas import Canvas
+from shardviz.display.live.field import Field, close_all, input_class
+from shardviz.display.records.view import Control, Entry
 from shardviz.errors import InputError, ShardvizError
 
 NEEDS_DATA = "Greyed controls need the original data, which a saved report does not hold."
@@ -41,7 +42,7 @@ class Pane(widgets.VBox):
     def show(self, scene: Scene) -> None:
         self.canvas.show(scene.blocks)  # first, as this is what can fail
         self.scene = scene
-        self._headline.value = chrome.headline(scene.view.report)
+        self._headline.value = captions.headline(scene.view.report)
         loaded = scene.view.report._invocation is None
         for name in self.fields.keys() - {control.name for control in scene.controls}:
             close_all(self.fields.pop(name))

@@ -1,0 +1,1 @@
+"""`shardviz doctor`: its `command` runs the `checks`, and gives a `checkup` report."""
