@@ -9,9 +9,9 @@ from shardviz.report.migrations import migrated
 
 # A file names only a kind, never a class: nothing outside this table is ever imported for it.
 KINDS = {
-    "axes": "shardviz.axes.plan:Plan",
+    "axes": "shardviz.axes.report:Plan",
     "axes-reshard": "shardviz.axes.report:Reshard",
-    "axes-run": "shardviz.axes.run:Run",
+    "axes-run": "shardviz.axes.report:Run",
     "axes-tiles": "shardviz.axes.report:Tiles",
     "buckets": "shardviz.buckets.report:BucketReport",
     "audit": "shardviz.splits.audits.report:AuditReport",

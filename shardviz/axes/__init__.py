@@ -10,6 +10,15 @@
 [[{}, {"y"}], [{"y"}, {"x"}]]
 
 Neither torch nor JAX is imported until one of their objects is asked for.
+
+analysis    the questions that users ask
+model       meshes, shardings, rules and reshards as values
+notation    the same as Shardy, JAX and DTensor write them
+ops         the rules of common ops
+strategies  how factors get their axes
+on_rank     reshards of real tiles
+report      plans, their frames, findings and suggestions
+view        what is drawn
 """
 
 from shardviz.axes.analysis import reshard_plan, resolve, tiles
@@ -17,9 +26,8 @@ from shardviz.axes.model.mesh import Mesh
 from shardviz.axes.model.rule import Rule
 from shardviz.axes.model.sharding import Sharding
 from shardviz.axes.notation.forms import as_mesh, as_rule, as_sharding
-from shardviz.axes.plan import Plan
-from shardviz.axes.products import convolution, einsum, elementwise, matmul
-from shardviz.axes.rearrangements import (
+from shardviz.axes.ops.products import convolution, einsum, elementwise, matmul
+from shardviz.axes.ops.rearrangements import (
     concatenate,
     gather,
     pad,
@@ -31,7 +39,8 @@ from shardviz.axes.rearrangements import (
     transpose,
 )
 from shardviz.axes.report import Reshard, Tiles
-from shardviz.axes.run import Run
+from shardviz.axes.report.plan import Plan
+from shardviz.axes.report.run import Run
 
 __all__ = [
     "Mesh",

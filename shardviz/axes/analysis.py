@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardviz.axes.limits import shown
 from shardviz.axes.model import move as moves
+from shardviz.axes.model.limits import shown
 from shardviz.axes.model.mesh import Mesh, all_axes
 from shardviz.axes.model.problem import Assignment, Problem
 from shardviz.axes.model.rule import Rule, Shape, tensor_names
@@ -21,9 +21,9 @@ from shardviz.axes.notation.forms import (
     own_mesh,
     sharding_for,
 )
-from shardviz.axes.plan import Plan
 from shardviz.axes.report import Reshard, Tiles
-from shardviz.axes.strategies import STRATEGIES
+from shardviz.axes.report.plan import Plan
+from shardviz.axes.strategies.registry import STRATEGIES
 from shardviz.errors import InputError, unknown
 from shardviz.report import Invocation
 from shardviz.text import counted
@@ -194,7 +194,7 @@ def _read(
 
 
 def _in_one_notation(given: tuple[Sharding, ...], values: list[Any]) -> tuple[Sharding, ...]:
-    """Advice on a tensor that was left out is written as the others were."""
+    """A suggestion for a tensor that was left out is written as the others were."""
     pairs = list(zip(given, values, strict=True))
     notation = next((one._notation for one, value in pairs if value is not None), "shardy")
     return tuple(replace(one, _notation=notation) if value is None else one for one, value in pairs)
@@ -208,7 +208,7 @@ def _common_mesh(names: list[str], given: tuple[Sharding, ...], mesh: Mesh) -> M
         if _differs(sharding.mesh, mesh):
             raise InputError(
                 f"The op is on the mesh {mesh.shape}, but {name} is on {sharding.mesh.shape}. "
-                "Put all on one mesh; reshard_plan prices a move from one mesh to another."
+                "Put all on one mesh; reshard_plan gives the cost of a move between meshes."
             )
     return Counter(sharding.mesh for sharding in given).most_common(1)[0][0]
 
@@ -217,7 +217,7 @@ def _check_pending(problem: Problem, assignment: Assignment) -> None:
     blocked = problem.blocked_tensor(assignment)
     if blocked is not None:
         raise InputError(
-            f"The op would cut {tensor_names(problem.rule)[blocked]} along "
+            f"The op would shard {tensor_names(problem.rule)[blocked]} along "
             f"{axes_text(problem.pending[blocked])}, on which it is to stay unreduced. "
             "Remove that from the result's unreduced axes, or from the other shardings."
         )

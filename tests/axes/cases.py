@@ -6,7 +6,7 @@ import random
 
 import shardviz as sv
 from shardviz.axes.model.rule import Rule, factor_name
-from shardviz.axes.model.subaxes import Axis, axes_text, merged
+from shardviz.axes.model.subaxes import AxisRef, axes_text, merged
 
 TRIMMING = {
     "rule": "([i, j, l], [i, l, k])->([i, j, k]) {i=64, j=64, k=16, l=32} reduction={l}",
@@ -48,7 +48,7 @@ def random_pieces(rng, mesh, sub_axes=True):
     for name, size in mesh.shape.items():
         parts = prime_factors(size) if sub_axes and size > 1 and rng.random() < 0.35 else [size]
         rng.shuffle(parts)
-        pieces += [Axis(name, math.prod(parts[:at]), n, size) for at, n in enumerate(parts)]
+        pieces += [AxisRef(name, math.prod(parts[:at]), n, size) for at, n in enumerate(parts)]
     rng.shuffle(pieces)
     return pieces
 

@@ -114,7 +114,7 @@ def test_any_argument_of_a_builder(first, second, value):
 
 
 def test_any_conflict_can_be_shown_and_saved(tmp_path):
-    """With empty and size-1 dims, size-1 axes, pending sums, and every strategy."""
+    """With empty and size-1 dims, size-1 axes, partial sums, and every strategy."""
     for rng in seeds(40):
         mesh = random_mesh(rng, (1, 2, 3, 4))
         rule = attempt(sv.axes.as_rule, str(random_rule(rng, sizes=[0, 1, 2, 5, 8, 2**14], most=4)))

@@ -33,7 +33,7 @@ def check_jax_tiles():
         held, indices = sv.axes.tiles(shape, theirs), theirs.devices_indices_map(shape)
         for rank, device in enumerate(held.tiles["device"]):
             expected = zip(indices[jax.devices()[device]], shape, strict=True)
-            assert held.slices(rank) == tuple(slice(*cut.indices(n)[:2]) for cut, n in expected)
+            assert held.slices(rank) == tuple(slice(*span.indices(n)[:2]) for span, n in expected)
 
     data = np.arange(48, dtype=np.int16).reshape(4, 12)
     mesh = jax.make_mesh((2, 6), ("a", "b"))
@@ -102,7 +102,7 @@ def test_placements_that_cannot_be_expressed():
     for placements, message in [
         ([types.Shard(0)], "takes 2 placements"),
         ([types.Shard(2), types.Replicate()], "names a dim that a 2-dim tensor lacks"),
-        ([types.Partial("max"), types.Replicate()], "pending sum"),
+        ([types.Partial("max"), types.Replicate()], "partial sum"),
         ([types._StridedShard(0, split_factor=3), types.Replicate()], "separate stripes"),
         ([types._StridedShard(0, split_factor=4), types.Shard(0)], "no multiple of 4"),
     ]:

@@ -94,7 +94,7 @@ def test_reductions_fuse_where_shardy_fuses_them():
         )
         theirs = shardy.collectives(mesh, [shardy.annotated(shape, partial)], body, shape)
         ours = sv.axes.reshard_plan(shape, partial, target, mesh=mesh).pattern
-        # Shardy may also scatter to a place that it then leaves; we price the direct route.
+        # Shardy may also scatter to a place that it then leaves; we count the direct route.
         if "reduce-scatter" in ours or not {"collective_permute", "all_to_all"} & set(theirs):
             assert ("reduce-scatter" in ours) == ("reduce_scatter" in theirs), (partial, target)
         fused += "reduce-scatter" in ours

@@ -85,7 +85,7 @@ def test_a_mesh_is_pasted_with_its_declaration():
         ("[_StridedShard(0, split_factor=8), Shard(0), Replicate()]", '[{"y", "x"}, {}]'),
     ],
 )
-def test_placements_as_advice_and_torch_print_them(text, expected):
+def test_placements_as_suggestions_and_torch_print_them(text, expected):
     assert str(sv.axes.as_sharding(text, mesh=MESH, ndim=2)) == expected
 
 

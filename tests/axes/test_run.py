@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import shardviz as sv
-from shardviz.axes import run as running
 from shardviz.axes.model.subaxes import axes_text
-from shardviz.axes.sample import values
+from shardviz.axes.ops.execution import values
+from shardviz.axes.report import run as running
 from tests.axes.cases import (
     MATMUL,
     TRIMMING,
@@ -184,10 +184,10 @@ def test_cuda_ranks_keep_their_tiles_on_the_device():
     def devices():
         import torch
 
-        from shardviz.axes.on_rank import Post, reshard
+        from shardviz.axes.on_rank import CountedExchange, reshard
 
         move = sv.axes.reshard_plan((4, 4), ("x", None), (None, "x"), mesh={"x": 4})._move
-        return reshard(torch.ones(1, 4, device="cuda"), move, Post(None)).device.type
+        return reshard(torch.ones(1, 4, device="cuda"), move, CountedExchange(None)).device.type
 
     with sv.Cluster(4, device="cuda") as cluster:
         assert cluster.run(devices) == ["cuda"] * 4

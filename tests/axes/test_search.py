@@ -5,8 +5,8 @@ import math
 from dataclasses import replace
 
 import shardviz as sv
-from shardviz.axes import search
-from shardviz.axes.model.subaxes import Axis, lies_in, merged, ways
+from shardviz.axes.model.subaxes import AxisRef, lies_in, merged, ways
+from shardviz.axes.strategies import search
 from tests.axes.cases import (
     prime_factors,
     random_conflict,
@@ -23,7 +23,7 @@ def views(mesh):
     """Each way to split the mesh into pieces of prime size."""
     options = [
         [
-            [Axis(name, math.prod(order[:at]), prime, size) for at, prime in enumerate(order)]
+            [AxisRef(name, math.prod(order[:at]), prime, size) for at, prime in enumerate(order)]
             for order in set(itertools.permutations(prime_factors(size)))
         ]
         for name, size in mesh.shape.items()
@@ -70,7 +70,7 @@ def is_valid(problem, assignment, shardy):
 
 
 def varied(rng, case):
-    """Some cases have pending sums, some are cut as DTensor cuts, and dtypes differ."""
+    """Some cases have partial sums, some are split as DTensor splits, and dtypes differ."""
     if rng.random() < 0.2:
         case = with_pending_sums(rng, case)
     elif rng.random() < 0.2:

@@ -25,7 +25,7 @@ CORNERS = [
         '[{"x"}, {"y", "w", "z":(2)2}]',
         '[{"x"}, {"w"}, {"z":(2)2, "z":(1)2}]',
     ),
-    # A tensor has no say on a factor two places after its overflow, and is not cut by it.
+    # A tensor has no say on a factor two places after its overflow, and is not sharded by it.
     case("([k])->([ijk]) {i=64, j=8, k=6}", "x=4, z=3", '[{"x"}]', '[{"z"}]'),
     case(
         "([ijk], [jk])->([ij]) {i=3, j=2, k=2}",

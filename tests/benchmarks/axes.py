@@ -78,15 +78,15 @@ def costs(scale):
         "operands": [("data", "sequence", "model"), ("data", "model")],
         "results": [("model",)],
     }
-    price = afresh(lambda: sv.axes.resolve(FEED_FORWARD, mesh=mesh, **given).loads)
+    cost = afresh(lambda: sv.axes.resolve(FEED_FORWARD, mesh=mesh, **given).loads)
     assert (
-        price()["received_bytes"].sum()
+        cost()["received_bytes"].sum()
         == sv.axes.resolve(FEED_FORWARD, mesh=mesh, **given).moved_bytes
     )
     with peak_memory() as peak:
-        price()
+        cost()
     yield Figure(
-        "an op's costs by rank, 4,096 ranks", best_time(price), under=0.2, peak_bytes=peak.bytes
+        "an op's costs by rank, 4,096 ranks", best_time(cost), under=0.2, peak_bytes=peak.bytes
     )
 
 

@@ -1,14 +1,14 @@
 """A mesh: named axes, and the order in which ranks fill them."""
 
 import math
-import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from shardviz.axes.limits import (
+from shardviz.axes.model import export
+from shardviz.axes.model.limits import (
     MAX_DEVICE_ID,
     MAX_MESH_AXES,
     MAX_RANKS,
@@ -16,19 +16,9 @@ from shardviz.axes.limits import (
     check_limit,
     shown,
 )
-from shardviz.axes.model.subaxes import Axes, Axis, merged, quoted
+from shardviz.axes.model.subaxes import Axes, AxisRef, merged, quoted
+from shardviz.checks import whole
 from shardviz.errors import InputError, unknown
-
-
-def whole_number(value: Any, what: str, least: int = 0) -> int:
-    """`value` as an int, if it is one and is at least `least`."""
-    if not isinstance(value, bool) and hasattr(value, "__index__"):
-        try:
-            if operator.index(value) >= least:
-                return operator.index(value)
-        except TypeError:
-            pass
-    raise InputError(f"{what} must be a whole number of at least {least}, not {shown(value)}.")
 
 
 class Mesh:
@@ -60,15 +50,11 @@ class Mesh:
 
     def to_jax(self, devices: Any = None) -> Any:
         """A `jax.sharding.Mesh` over `devices`, by default JAX's own."""
-        from shardviz.axes.jax_forms import to_jax_mesh
-
-        return to_jax_mesh(self, devices)
+        return export.jax_mesh(self.shape, devices_in_order(self), devices)
 
     def to_device_mesh(self, device_type: str = "cpu") -> Any:
         """A torch `DeviceMesh`. Call it on every rank of a process group."""
-        from shardviz.axes.dtensor_forms import to_device_mesh
-
-        return to_device_mesh(self, device_type)
+        return export.device_mesh(self.shape, devices_in_order(self), device_type)
 
     @cached_property
     def _positions(self) -> np.ndarray:
@@ -98,18 +84,18 @@ def _rebuilt(shape: dict[str, int], device_ids: tuple[int, ...] | None) -> Mesh:
     return Mesh(shape, device_ids=device_ids)
 
 
-def _whole_axis(name: object, size: object) -> Axis:
+def _whole_axis(name: object, size: object) -> AxisRef:
     if not isinstance(name, str) or not name:
         raise InputError(f"A mesh axis is named by a non-empty string, not by {shown(name)}.")
-    length = whole_number(size, f"The size of mesh axis {quoted(name)}", least=1)
-    return Axis(name, 1, length, length)
+    length = whole(f"The size of mesh axis {quoted(name)}", size, 1, None)
+    return AxisRef(name, 1, length, length)
 
 
 def _device_order(device_ids: Iterable[int], size: int) -> tuple[int, ...] | None:
     if not np.iterable(device_ids):
         raise InputError(f"device_ids is a list of {size} ids, not {shown(device_ids)}.")
     ids = tuple(
-        whole_number(device, "A device id")
+        whole("A device id", device, 0, None)
         for device in at_most(device_ids, "The number of device ids", MAX_RANKS)
     )
     if len(ids) != size or len(set(ids)) != size:
@@ -125,7 +111,7 @@ def all_axes(mesh: Mesh) -> Axes:
     return tuple(mesh._axes.values())
 
 
-def axis_of(mesh: Mesh, name: object, part: tuple[int, int] | None = None) -> Axis:
+def axis_of(mesh: Mesh, name: object, part: tuple[int, int] | None = None) -> AxisRef:
     """The named axis, or its sub-axis `part` = (pre-size, size)."""
     if not isinstance(name, str):
         raise InputError(f"A mesh axis is given by its name, not by {shown(name)}.")
@@ -143,26 +129,31 @@ def axis_of(mesh: Mesh, name: object, part: tuple[int, int] | None = None) -> Ax
             f"{text} does not fit: {pre_size} × {size} = {pre_size * size} must divide the "
             f"axis's size, {axis.size}."
         )
-    return Axis(name, pre_size, size, axis.size)
+    return AxisRef(name, pre_size, size, axis.size)
 
 
-def in_mesh_order(mesh: Mesh, axes: Iterable[Axis]) -> Axes:
-    """The one way to write a set of pieces."""
+def in_mesh_order(mesh: Mesh, axes: Iterable[AxisRef]) -> Axes:
+    """The one way to write a set of axes."""
     names = list(mesh._axes)
     return merged(sorted(axes, key=lambda axis: (names.index(axis.name), axis.pre_size)))
 
 
-def index_on(mesh: Mesh, axes: Iterable[Axis]) -> np.ndarray:
-    """Each rank's index along a list of pieces, read as the digits of one number."""
+def index_on(mesh: Mesh, axes: Iterable[AxisRef]) -> np.ndarray:
+    """Each rank's index along a list of axes, read as the digits of one number."""
     strides, stride = {}, mesh.size
-    for name, whole in mesh._axes.items():
+    for name, full in mesh._axes.items():
         strides[name] = stride
-        stride //= whole.size
+        stride //= full.size
     index = np.zeros(mesh.size, np.int64)
     for axis in axes:
         index = index * axis.size + mesh._positions // (strides[axis.name] // axis.end) % axis.size
     return index
 
 
+def devices_in_order(mesh: Mesh) -> Sequence[int]:
+    """The device ids as they fill the mesh."""
+    return mesh.device_ids or range(mesh.size)
+
+
 def devices_by_rank(mesh: Mesh) -> list[int]:
-    return sorted(mesh.device_ids or range(mesh.size))
+    return sorted(devices_in_order(mesh))

@@ -1,20 +1,24 @@
-"""A move: one tensor going from one sharding to another, and what that costs.
+"""A move: one tensor going from one sharding to another, what that costs, and who sends what.
 
-Pending sums that the target does not keep are reduced first. Each rank then receives the part of
-its new tile that it does not hold.
+Partial sums that the target does not keep are reduced first. Each rank then receives the part of
+its new tile that it does not hold. A plan's traffic and the ranks' sends both follow `Transfers`.
 """
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from shardviz.axes.boxes import Boxes, boxes_of, part_of, total
-from shardviz.axes.model.mesh import in_mesh_order, index_on
+from shardviz.axes.model.boxes import TileBoxes, part_of, total
+from shardviz.axes.model.limits import CACHED_NUMBERS, MAX_TRAFFIC_RANKS
+from shardviz.axes.model.mesh import all_axes, in_mesh_order, index_on
 from shardviz.axes.model.rule import Shape
 from shardviz.axes.model.shapes import ITEM_SIZES
-from shardviz.axes.model.sharding import Sharding, laid_out, tiling_axes
+from shardviz.axes.model.sharding import Sharding, boxes_of, laid_out, tiling_axes
 from shardviz.axes.model.subaxes import (
     Axes,
     after,
@@ -25,6 +29,7 @@ from shardviz.axes.model.subaxes import (
     ways,
     without,
 )
+from shardviz.comm.kinds import Kind, reduction_share
 from shardviz.errors import InputError
 
 
@@ -47,7 +52,7 @@ class Move:
 
     @cached_property
     def unreducing_axes(self) -> Axes:
-        """Axes along which whole values become pending sums; other ranks there hold zeros."""
+        """Axes along which whole values become partial sums; other ranks there hold zeros."""
         return without(self.target.unreduced, self.source.unreduced)
 
     @property
@@ -66,15 +71,15 @@ class Move:
         return self.scattered or self.source
 
     @cached_property
-    def old(self) -> Boxes:
+    def old(self) -> TileBoxes:
         return boxes_of(self.shape, self.source)
 
     @cached_property
-    def middle(self) -> Boxes:
+    def middle(self) -> TileBoxes:
         return boxes_of(self.shape, self.scattered) if self.scattered else self.old
 
     @cached_property
-    def new(self) -> Boxes:
+    def new(self) -> TileBoxes:
         return boxes_of(self.shape, self.target)
 
     @cached_property
@@ -87,8 +92,7 @@ class Move:
         return stop - start
 
     def received_in_reduction(self) -> np.ndarray:
-        gathered = self.middle.sizes() - self.summed
-        return (ways(self.reduced_axes) - 1) * self.summed + gathered
+        return reduction_share(ways(self.reduced_axes), self.summed, self.middle.sizes())
 
     def received_in_exchange(self) -> np.ndarray:
         if self.unreducing_axes:
@@ -117,7 +121,7 @@ class Move:
         exchange = _exchange_pattern(self)
         if ways(self.reduced_axes) == 1:
             return exchange
-        reduction = "reduce-scatter" if self.scattered else "all-reduce"
+        reduction = (Kind.REDUCE_SCATTER if self.scattered else Kind.ALL_REDUCE).pattern
         return reduction if exchange == "none" else f"{reduction} + {exchange}"
 
 
@@ -153,7 +157,7 @@ def _only_unreduces(move: Move) -> bool:
     return left == move.target.dims and _within(move.old, move.new)
 
 
-def _within(inner: Boxes, outer: Boxes) -> bool:
+def _within(inner: TileBoxes, outer: TileBoxes) -> bool:
     return bool((inner.shared_with(outer).sizes() == inner.sizes()).all())
 
 
@@ -181,19 +185,19 @@ def _exchange_pattern(move: Move) -> str:
         return "none"
     shrinks, grows = _within(move.new, move.middle), _within(move.middle, move.new)
     if shrinks or grows:
-        return "none" if shrinks and grows else "slice" if shrinks else "all-gather"
+        return "none" if shrinks and grows else "slice" if shrinks else Kind.ALL_GATHER.pattern
     pairs = list(zip(move.reduced.dims, move.target.dims, strict=True))
     if all(ways(old) == ways(new) for old, new in pairs):
-        return "permute"
+        return Kind.PERMUTE.pattern
     if move.source.mesh != move.target.mesh:
         return "mix"
     lost = [after(old, common_prefix(old, new)) or () for old, new in pairs]
     gained = [after(new, common_prefix(old, new)) or () for old, new in pairs]
     if not any(gained):
-        return "all-gather"
+        return Kind.ALL_GATHER.pattern
     one_way = not any(a and b for a, b in zip(lost, gained, strict=True))
     given, taken = (in_mesh_order(move.source.mesh, sum(side, ())) for side in (lost, gained))
-    return "all-to-all" if one_way and given == taken else "mix"
+    return Kind.ALL_TO_ALL.pattern if one_way and given == taken else "mix"
 
 
 def padding_share(shape: Shape, sharding: Sharding) -> float:
@@ -201,3 +205,73 @@ def padding_share(shape: Shape, sharding: Sharding) -> float:
     parts = map(ways, sharding.dims)
     padded = math.prod(-(-length // n) * n for length, n in zip(shape, parts, strict=True))
     return 1 - math.prod(shape) / padded if padded else 0.0
+
+
+class Transfers(NamedTuple):
+    """Sends from rank to rank, one at each index. No pair of ranks is there twice."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+    elements: np.ndarray
+
+
+def reduction_groups(move: Move) -> np.ndarray:
+    """The ranks that add up each tile, a group in each row."""
+    mesh, axes = move.source.mesh, move.reduced_axes
+    order = np.argsort(index_on(mesh, without(all_axes(mesh), axes) + axes))
+    return order.reshape(-1, ways(axes))
+
+
+def reduction_transfers(move: Move) -> Iterator[Transfers]:
+    """Each rank is sent its group's shares of its part, and in an all-reduce the others' sums."""
+    groups = reduction_groups(move)
+    for shift in range(1, groups.shape[1]):
+        sources, targets = groups.ravel(), np.roll(groups, shift, axis=1).ravel()
+        sums = 0 if move.scattered else move.summed[sources]
+        yield Transfers(sources, targets, move.summed[targets] + sums)
+
+
+def exchange_transfers(move: Move) -> Iterator[Transfers]:
+    """For each distinct tile, who needs a part of it. Its replicas take turns at sending."""
+    if not move.received_in_exchange().any():
+        return
+    mesh = move.source.mesh
+    # Ranks that differ along an axis that stays unreduced hold different values.
+    summand = index_on(mesh, move.target.unreduced)
+    tile = index_on(mesh, move.target.unreduced + tiling_axes(move.reduced))
+    sharded = [dim for dim, axes in enumerate(move.reduced.dims) if axes]
+    unsharded = np.delete(move.new.stops - move.new.starts, sharded, axis=0).prod(axis=0)
+
+    @lru_cache(CACHED_NUMBERS // mesh.size)
+    def overlap(dim: int, start: int, stop: int) -> np.ndarray:
+        low, high = np.maximum(move.new.starts[dim], start), np.minimum(move.new.stops[dim], stop)
+        return np.maximum(high - low, 0)
+
+    for replicas in np.argsort(tile, kind="stable").reshape(tile.max() + 1, -1):
+        needed = np.where(summand == summand[replicas[0]], unsharded, 0)
+        for dim in sharded:
+            needed *= overlap(
+                dim, move.middle.starts[dim, replicas[0]], move.middle.stops[dim, replicas[0]]
+            )
+        needed[replicas] = 0
+        targets = np.flatnonzero(needed)
+        yield Transfers(replicas[np.arange(len(targets)) % len(replicas)], targets, needed[targets])
+
+
+def traffic_table(moves: Iterable[Move], ranks: int, run: int = 1) -> np.ndarray:
+    """Bytes by [source, target], each summed over runs of `run` neighbouring ranks."""
+    if ranks > MAX_TRAFFIC_RANKS:
+        raise InputError(
+            f"Traffic is listed pair by pair for up to {MAX_TRAFFIC_RANKS:,} ranks, and the mesh "
+            f"has {ranks:,}. Use .loads for what each rank receives."
+        )
+    side = -(-ranks // run)
+    moves = [move for move in moves if move.moved_bytes]
+    fits = sum(move.moved_bytes for move in moves) < 2**63
+    table = np.zeros(side * side, np.int64 if fits else np.float64)
+    for move, copies in Counter(moves).items():
+        size = table.dtype.type(move.itemsize * copies)
+        for phase in (reduction_transfers, exchange_transfers):
+            for sources, targets, elements in phase(move):
+                np.add.at(table, sources // run * side + targets // run, elements * size)
+    return table.reshape(side, side)

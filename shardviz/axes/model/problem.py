@@ -39,7 +39,7 @@ class Problem:
 
     @cached_property
     def _heard(self) -> list[Dims]:
-        """Each tensor's dims without the factors left out of its projection, which never cut it."""
+        """Each tensor's dims without the factors its projection omits, which never shard it."""
         return [
             tuple(tuple(f for f in dim if f in p.axes) for dim in dims) if p.overflow else dims
             for dims, p in zip(self.rule._tensors, self.projections, strict=True)
@@ -51,7 +51,7 @@ class Problem:
 
     @cached_property
     def nested(self) -> bool:
-        """Whether the op cuts uneven dims as DTensor does."""
+        """Whether the op splits uneven dims as DTensor does."""
         return any(given._notation == "dtensor" for given in self.given)
 
     @cached_property
@@ -93,7 +93,7 @@ class Problem:
         return tuple(axis for factor in factors for axis in assignment[factor])
 
     def blocked_tensor(self, assignment: Assignment) -> int | None:
-        """A tensor that would have to be cut along an axis on which it stays unreduced."""
+        """A tensor that would have to be sharded along an axis on which it stays unreduced."""
         if not any(self.pending):
             return None
         reduction = self.reduction_axes(assignment)
@@ -138,12 +138,12 @@ class Problem:
         rule = self.rule
         if rule.kinds[factor] in (PERMUTATION, NEED_REPLICATION):
             return False
-        cuts = []
+        sharded = []
         for dims, projection in zip(rule._tensors, self.projections, strict=True):
             dim = next((dim for dim in dims if factor in dim), ())
-            cuts.append(factor in reached(dim, assignment, rule.sizes))
+            sharded.append(factor in reached(dim, assignment, rule.sizes))
             uneven = len(dim) > 1 and rule.sizes[factor] % ways(assignment[factor])
-            if cuts[-1] and (uneven or factor not in projection.axes):
+            if sharded[-1] and (uneven or factor not in projection.axes):
                 return False  # The dim's tiles are not whole tiles of its factors.
         count = len(rule.operands)
-        return rule.kinds[factor] == REDUCTION or not any(cuts[:count]) or all(cuts[count:])
+        return rule.kinds[factor] == REDUCTION or not any(sharded[:count]) or all(sharded[count:])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardviz.axes.model.rule import Dims
-from shardviz.axes.model.subaxes import Axes, Axis, merged, ways
+from shardviz.axes.model.subaxes import Axes, AxisRef, merged, ways
 
 
 class Projection(NamedTuple):
@@ -35,7 +35,7 @@ def project(dims: Dims, sharded: Sequence[Axes], sizes: Sequence[int]) -> Projec
 
 def _take(axes: Axes, room: int) -> tuple[Axes, Axes]:
     """The front of the list that divides a factor of this size, and the rest."""
-    taken: list[Axis] = []
+    taken: list[AxisRef] = []
     while axes and room != 1:
         axis, shared = axes[0], math.gcd(room, axes[0].size)
         if shared == axis.size:
@@ -64,7 +64,7 @@ def _joined(factors: Sequence[int], assignment: Sequence[Axes], sizes: Sequence[
 
 
 def reached(factors: Sequence[int], assignment: Sequence[Axes], sizes: Sequence[int]) -> list[int]:
-    """The factors whose axes cut the dim: up to the first that is not fully sharded."""
+    """The factors whose axes shard the dim: up to the first that is not fully sharded."""
     found = []
     for factor in factors:
         found.append(factor)

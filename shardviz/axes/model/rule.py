@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
-from shardviz.axes.limits import MAX_FACTORS, MAX_NDIM, MAX_TENSORS, check_limit
+from shardviz.axes.model.limits import MAX_FACTORS, MAX_NDIM, MAX_TENSORS, check_limit
 from shardviz.errors import InputError
 
 PASS_THROUGH = "pass_through"

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardviz.axes.limits import MAX_ELEMENTS, MAX_NDIM, at_most, check_limit, shown
-from shardviz.axes.model.mesh import whole_number
+from shardviz.axes.model.limits import MAX_ELEMENTS, MAX_NDIM, at_most, check_limit, shown
 from shardviz.axes.model.rule import (
     PASS_THROUGH,
     PLAIN_OPS,
@@ -19,7 +18,7 @@ from shardviz.axes.model.rule import (
     product_shapes,
     tensor_names,
 )
-from shardviz.axes.model.sharding import Sharding
+from shardviz.checks import whole
 from shardviz.errors import InputError, unknown
 
 _BY_SIZE = {
@@ -52,7 +51,7 @@ def as_shape(value: Any) -> Shape:
     if isinstance(lengths, str | bytes) or not np.iterable(lengths):
         raise InputError(f"A shape is a sequence of lengths, such as (8, 16), not {shown(value)}.")
     lengths = at_most(lengths, "The number of dims", MAX_NDIM)
-    shape = tuple(whole_number(length, "The length of a dim") for length in lengths)
+    shape = tuple(whole("The length of a dim", length, 0, None) for length in lengths)
     check_size(shape)
     return shape
 
@@ -60,14 +59,6 @@ def as_shape(value: Any) -> Shape:
 def check_size(shape: Shape) -> None:
     check_limit("The number of dims", len(shape), MAX_NDIM)
     check_limit("The number of elements", math.prod(filter(None, shape)), MAX_ELEMENTS)
-
-
-def check_ndim(shape: Shape, sharding: Sharding) -> None:
-    if len(shape) != sharding.ndim:
-        raise InputError(
-            f"The sharding {sharding} has {sharding.ndim} dims, but the shape {shape} has "
-            f"{len(shape)}. Give each dim one entry."
-        )
 
 
 def shape_text(shape: Shape) -> str:

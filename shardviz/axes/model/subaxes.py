@@ -1,4 +1,4 @@
-"""Pieces of mesh axes, and the algebra of lists of them. Lists are ordered major first."""
+"""Mesh axes and sub-axes, and the algebra of lists of them. Lists are ordered major first."""
 
 import json
 from collections.abc import Iterable
@@ -6,10 +6,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 
-class Axis(NamedTuple):
+class AxisRef(NamedTuple):
     """A mesh axis of size `whole`, or the middle of its view as [pre_size, size, the rest].
 
-    >>> print(Axis("y", 1, 8, 8), Axis("y", 2, 4, 8))
+    >>> print(AxisRef("y", 1, 8, 8), AxisRef("y", 2, 4, 8))
     "y" "y":(2)4
     """
 
@@ -20,19 +20,19 @@ class Axis(NamedTuple):
 
     @property
     def end(self) -> int:
-        """The pre-size of the piece that would follow this one."""
+        """The pre-size of the sub-axis that would follow this one."""
         return self.pre_size * self.size
 
-    def between(self, start: int, end: int) -> "Axis":
-        """The piece of the same axis that covers [start, end)."""
-        return Axis(self.name, start, end // start, self.whole)
+    def between(self, start: int, end: int) -> "AxisRef":
+        """The sub-axis of the same axis that covers [start, end)."""
+        return AxisRef(self.name, start, end // start, self.whole)
 
     def __repr__(self) -> str:
         part = "" if self.size == self.whole else f":({self.pre_size}){self.size}"
         return quoted(self.name) + part
 
 
-Axes = tuple[Axis, ...]
+Axes = tuple[AxisRef, ...]
 
 
 def quoted(name: str) -> str:
@@ -44,36 +44,36 @@ def axes_text(axes: Axes) -> str:
     return "{" + ", ".join(map(str, axes)) + "}"
 
 
-def ways(axes: Iterable[Axis]) -> int:
-    """Into how many parts the pieces cut a dim."""
+def ways(axes: Iterable[AxisRef]) -> int:
+    """Into how many parts the axes split a dim."""
     total = 1
     for axis in axes:
         total *= axis.size
     return total
 
 
-def overlap(a: Axis, b: Axis) -> bool:
+def overlap(a: AxisRef, b: AxisRef) -> bool:
     # An axis of size 1 has an empty range, yet may be used only once.
     return a.name == b.name and (a == b or (a.pre_size < b.end and b.pre_size < a.end))
 
 
-def coexist(a: Axis, b: Axis) -> bool:
-    """Whether one view of the axis holds both pieces."""
+def coexist(a: AxisRef, b: AxisRef) -> bool:
+    """Whether one view of the axis holds both sub-axes."""
     if a.name != b.name:
         return True
     first, second, third, fourth = sorted((a.pre_size, a.end, b.pre_size, b.end))
     return second % first == 0 and third % second == 0 and fourth % third == 0
 
 
-def clash(a: Axis, b: Axis) -> bool:
+def clash(a: AxisRef, b: AxisRef) -> bool:
     return a.name == b.name and (overlap(a, b) or not coexist(a, b))
 
 
-def any_clash(axes: Iterable[Axis], others: Axes) -> bool:
+def any_clash(axes: Iterable[AxisRef], others: Axes) -> bool:
     return any(clash(axis, other) for axis in axes for other in others)
 
 
-def contains(outer: Axis, inner: Axis) -> bool:
+def contains(outer: AxisRef, inner: AxisRef) -> bool:
     return (
         outer.name == inner.name
         and inner.pre_size % outer.pre_size == 0
@@ -81,13 +81,13 @@ def contains(outer: Axis, inner: Axis) -> bool:
     )
 
 
-def lies_in(piece: Axis, axes: Iterable[Axis]) -> bool:
-    """Whether the pieces of a list, taken together, hold all of this one."""
-    return any(contains(axis, piece) for axis in merged(sorted(axes)))
+def lies_in(subaxis: AxisRef, axes: Iterable[AxisRef]) -> bool:
+    """Whether the axes of a list, taken together, hold all of this one."""
+    return any(contains(axis, subaxis) for axis in merged(sorted(axes)))
 
 
 def is_prefix(axes: Axes, of: Axes) -> bool:
-    """Whether `axes` begins `of`; its last piece may be the major part of the one there."""
+    """Whether `axes` begins `of`; its last sub-axis may be the major part of the one there."""
     if not axes:
         return True
     last = len(axes) - 1
@@ -97,9 +97,9 @@ def is_prefix(axes: Axes, of: Axes) -> bool:
     return a.name == b.name and a.pre_size == b.pre_size and a.size <= b.size
 
 
-def merged(axes: Iterable[Axis]) -> Axes:
-    """Join each piece to its neighbour when it begins where that one ends."""
-    joined: list[Axis] = []
+def merged(axes: Iterable[AxisRef]) -> Axes:
+    """Join each sub-axis to its neighbour when it begins where that one ends."""
+    joined: list[AxisRef] = []
     for axis in axes:
         if joined and joined[-1].name == axis.name and joined[-1].end == axis.pre_size:
             joined[-1] = axis.between(joined[-1].pre_size, axis.end)
@@ -145,16 +145,16 @@ def common_prefix(a: Axes, b: Axes) -> Axes:
     return a[: len(b)]
 
 
-def without(axes: Iterable[Axis], removed: Iterable[Axis]) -> Axes:
-    """What is left of `axes` once `removed`, which can coexist with them, is cut out."""
+def without(axes: Iterable[AxisRef], removed: Iterable[AxisRef]) -> Axes:
+    """What is left of `axes` once `removed`, which can coexist with them, is taken out."""
     left = list(axes)
-    for cut in removed:
-        left = [part for axis in left for part in _outside(axis, cut)]
+    for other in removed:
+        left = [part for axis in left for part in _outside(axis, other)]
     return tuple(left)
 
 
-def _outside(axis: Axis, cut: Axis) -> list[Axis]:
-    if not overlap(axis, cut):
+def _outside(axis: AxisRef, other: AxisRef) -> list[AxisRef]:
+    if not overlap(axis, other):
         return [axis]
-    spans = ((axis.pre_size, cut.pre_size), (cut.end, axis.end))
+    spans = ((axis.pre_size, other.pre_size), (other.end, axis.end))
     return [axis.between(start, end) for start, end in spans if start < end]

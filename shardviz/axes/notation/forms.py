@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from shardviz.axes import dtensor_forms, jax_forms, tuple_forms
-from shardviz.axes.limits import MAX_NDIM, check_limit, shown
-from shardviz.axes.model.mesh import Mesh, whole_number
+from shardviz.axes.model.limits import MAX_NDIM, check_limit, shown
+from shardviz.axes.model.mesh import Mesh
 from shardviz.axes.model.rule import Rule, Shape
-from shardviz.axes.model.shapes import check_ndim
-from shardviz.axes.model.sharding import Sharding, laid_out
+from shardviz.axes.model.sharding import Sharding, check_ndim, check_no_stripes, laid_out
+from shardviz.axes.notation import frameworks
 from shardviz.axes.notation.shardy import parse_mesh, parse_rule, parse_sharding
+from shardviz.checks import whole
 from shardviz.errors import InputError
 
 
@@ -28,10 +28,10 @@ def as_mesh(value: Any) -> Mesh:
     if isinstance(value, Mapping):
         plain = all(type(size) is int for size in value.values())
         return _plain_mesh(tuple(value.items())) if plain else Mesh(value)
-    if jax_forms.is_jax(value, "Mesh", "AbstractMesh"):
-        return jax_forms.from_jax_mesh(value)
-    if dtensor_forms.is_device_mesh(value):
-        return dtensor_forms.from_device_mesh(value)
+    if frameworks.is_jax(value, "Mesh", "AbstractMesh"):
+        return frameworks.from_jax_mesh(value)
+    if frameworks.is_device_mesh(value):
+        return frameworks.from_device_mesh(value)
     raise InputError(
         f'{shown(value)} is not a mesh. Give a dict such as {{"x": 4, "y": 2}}, Shardy\'s text, '
         "a JAX Mesh or a DeviceMesh."
@@ -53,7 +53,7 @@ def as_sharding(value: Any, *, mesh: Any = None, ndim: int | None = None) -> Sha
     `PartitionSpec` or placements leave out. None means replicated.
     """
     if ndim is not None:
-        check_limit("The number of dims", whole_number(ndim, "ndim"), MAX_NDIM)
+        check_limit("The number of dims", whole("ndim", ndim, 0, None), MAX_NDIM)
     return _read(value, None if mesh is None else as_mesh(mesh), ndim)
 
 
@@ -63,14 +63,14 @@ def _read(value: Any, mesh: Mesh | None, ndim: int | None) -> Sharding:
     if isinstance(value, Sharding):
         return value
     if value is None:
-        return tuple_forms.from_entries((), mesh, ndim, "shardy")
-    if jax_forms.is_jax(value, "PartitionSpec", "Sharding"):
-        return jax_forms.from_jax_sharding(value, mesh, ndim)
+        return frameworks.from_entries((), mesh, ndim, "shardy")
+    if frameworks.is_jax(value, "PartitionSpec", "Sharding"):
+        return frameworks.from_jax_sharding(value, mesh, ndim)
     if isinstance(value, tuple | list):
-        if any(map(dtensor_forms.is_placement, value)):
-            placements = [*map(dtensor_forms.as_placement, value)]
-            return dtensor_forms.from_placements(placements, mesh, ndim)
-        return tuple_forms.from_entries(value, mesh, ndim, "tuple")
+        if any(map(frameworks.is_placement, value)):
+            placements = [*map(frameworks.as_placement, value)]
+            return frameworks.from_placements(placements, mesh, ndim)
+        return frameworks.from_entries(value, mesh, ndim, "tuple")
     raise InputError(
         f"{shown(value)} is not a sharding. Give text such as '[{{\"x\"}}, {{}}]', a tuple such as "
         '("x", None), a PartitionSpec, a NamedSharding or a list of DTensor placements.'
@@ -82,7 +82,7 @@ def sharding_for(shape: Shape, value: Any, mesh: Mesh | None) -> Sharding:
     sharding = _read(value, mesh, len(shape))
     check_ndim(shape, sharding)
     if sharding._nested:
-        dtensor_forms.check_no_stripes(sharding, shape)
+        check_no_stripes(sharding, shape)
     return sharding
 
 
@@ -92,17 +92,17 @@ def moved_to(mesh: Mesh, shape: Shape, sharding: Sharding) -> Sharding:
 
 
 def in_notation(notation: str, shape: Shape, sharding: Sharding) -> Sharding:
-    """The sharding as if it had been written so, which for DTensor changes its uneven cuts."""
+    """The sharding as if it had been written so, which for DTensor changes its uneven tiles."""
     if notation == "dtensor":
         sharding = laid_out(sharding.mesh, sharding.dims, sharding.unreduced, True)
-        dtensor_forms.check_no_stripes(sharding, shape)
+        check_no_stripes(sharding, shape)
     return replace(sharding, _notation=notation)
 
 
 def own_mesh(*values: Any) -> Mesh | None:
     """The mesh of the first value that carries one."""
     for value in values:
-        carries = isinstance(value, Sharding) or jax_forms.is_jax(value, "NamedSharding")
+        carries = isinstance(value, Sharding) or frameworks.is_jax(value, "NamedSharding")
         if carries or (isinstance(value, str) and "mesh<" in value):
             return _read(value, None, None).mesh
     return None
@@ -110,12 +110,12 @@ def own_mesh(*values: Any) -> Mesh | None:
 
 def array_layout(array: Any) -> tuple[Any, Any] | None:
     """The sharding and the mesh of a DTensor or a JAX array, as its library describes them."""
-    if dtensor_forms.is_dtensor(array):
+    if frameworks.is_dtensor(array):
         return array.placements, array.device_mesh
     sharding = getattr(array, "sharding", None)
-    if not jax_forms.is_jax(sharding, "Sharding"):
+    if not frameworks.is_jax(sharding, "Sharding"):
         return None
-    return sharding, jax_forms.from_jax_sharding(sharding, None, None).mesh
+    return sharding, frameworks.from_jax_sharding(sharding, None, None).mesh
 
 
 def as_rule(value: Any) -> Rule:
@@ -136,7 +136,7 @@ def as_rule(value: Any) -> Rule:
 def written_as(sharding: Sharding, notation: str) -> str:
     """The sharding as source code in a notation; an InputError if that cannot express it."""
     if notation == "jax":
-        return jax_forms.partition_spec_text(sharding)
+        return frameworks.partition_spec_text(sharding)
     if notation == "dtensor":
-        return dtensor_forms.placements_text(sharding)
+        return frameworks.placements_text(sharding)
     return repr(sharding.to_tuple()) if notation == "tuple" else str(sharding)

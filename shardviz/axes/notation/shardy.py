@@ -9,15 +9,15 @@ from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
-from shardviz.axes.dtensor_forms import Placement, from_placements
-from shardviz.axes.limits import MAX_RANKS, MAX_TEXT, check_limit
 from shardviz.axes.model import rule as rules
 from shardviz.axes.model import sharding as shardings
+from shardviz.axes.model.export import Placement
+from shardviz.axes.model.limits import MAX_RANKS, MAX_TEXT, check_limit
 from shardviz.axes.model.mesh import Mesh, axis_of, in_mesh_order
 from shardviz.axes.model.rule import PASS_THROUGH, Rule
 from shardviz.axes.model.sharding import Sharding
-from shardviz.axes.model.subaxes import Axes, Axis, merged, quoted
-from shardviz.axes.tuple_forms import from_entries, needs_mesh
+from shardviz.axes.model.subaxes import Axes, AxisRef, merged, quoted
+from shardviz.axes.notation.frameworks import from_entries, from_placements, needs_mesh
 from shardviz.errors import InputError
 
 _EXAMPLES = {
@@ -140,7 +140,7 @@ def _spec(parts: list[Any], mesh: Mesh | None, ndim: int | None, notation: str) 
     return replace(from_entries(names, mesh, ndim, notation, unreduced), open_dims=open_dims)
 
 
-def _axis(mesh: Mesh, name: Any, *part: Any) -> Axis:
+def _axis(mesh: Mesh, name: Any, *part: Any) -> AxisRef:
     return axis_of(mesh, _name(name), (int(part[0]), int(part[1])) if part else None)
 
 

@@ -7,19 +7,19 @@ from markupsafe import Markup
 
 from shardviz.axes.model.mesh import Mesh
 from shardviz.axes.model.sharding import Sharding
-from shardviz.axes.model.subaxes import Axes, Axis, after, axes_text, common_prefix
+from shardviz.axes.model.subaxes import Axes, AxisRef, after, axes_text, common_prefix
 from shardviz.display import markup, palette
 from shardviz.text import shorten
 
 NOTHING = markup.faint("whole")
 
 
-def label(axis: Axis) -> str:
+def label(axis: AxisRef) -> str:
     part = "" if axis.size == axis.whole else f":({axis.pre_size}){axis.size}"
     return shorten(axis.name, 16) + part
 
 
-def chips(mesh: Mesh, axes: Iterable[Axis], *, dropped: bool = False) -> Markup:
+def chips(mesh: Mesh, axes: Iterable[AxisRef], *, dropped: bool = False) -> Markup:
     names = list(mesh.shape)
     return markup.join(
         (
@@ -30,7 +30,7 @@ def chips(mesh: Mesh, axes: Iterable[Axis], *, dropped: bool = False) -> Markup:
     )
 
 
-def cut_back(mesh: Mesh, axes: Axes, to: Axes) -> Markup:
+def trimmed_chips(mesh: Mesh, axes: Axes, to: Axes) -> Markup:
     """The list, with all after the start that it shares with `to` struck out."""
     kept = common_prefix(axes, to)
     return chips(mesh, kept) + chips(mesh, after(axes, kept) or (), dropped=True)
@@ -40,7 +40,7 @@ def change(mesh: Mesh, before: Axes, now: Axes) -> Markup:
     """One list if both are equal; else both, marked."""
     if before == now:
         return chips(mesh, now) or NOTHING
-    old, new = cut_back(mesh, before, now) or NOTHING, chips(mesh, now) or NOTHING
+    old, new = trimmed_chips(mesh, before, now) or NOTHING, chips(mesh, now) or NOTHING
     return markup.marked(old, " → ", new)
 
 

@@ -1,0 +1,143 @@
+"""The typed facts of each report: the model as a saved file holds it, and back.
+
+Field names are the file's keys. An `AxisRef` is saved as [name, pre-size, size, the whole size].
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from shardviz.axes.model.mesh import Mesh
+from shardviz.axes.model.move import Move, checked
+from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.rule import Shape
+from shardviz.axes.model.shapes import as_dtype, as_shape
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import Axes
+from shardviz.axes.notation.forms import as_rule, sharding_for
+from shardviz.axes.strategies.steps import AxisChoice, Candidate, Step, Trim
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    """A tensor on its mesh. `sharding` is Shardy's text; `notation` is how the user wrote it."""
+
+    shape: Shape
+    dtype: str
+    sharding: str
+    notation: str
+    nested: bool
+    mesh: tuple[tuple[str, int], ...]
+    device_ids: tuple[int, ...] | None
+
+    @classmethod
+    def of(cls, shape: Shape, sharding: Sharding, dtype: str) -> Self:
+        mesh = tuple(sharding.mesh.shape.items()), sharding.mesh.device_ids
+        return cls(shape, dtype, str(sharding), sharding._notation, sharding._nested, *mesh)
+
+    def to_tensor(self) -> tuple[Shape, Sharding, str]:
+        shape, mesh = as_shape(self.shape), Mesh(dict(self.mesh), device_ids=self.device_ids)
+        sharding = sharding_for(shape, self.sharding, mesh)
+        marked = replace(sharding, _notation=self.notation, _nested=self.nested)
+        return shape, marked, as_dtype(self.dtype)
+
+
+@dataclass(frozen=True)
+class ReshardFacts:
+    source: TensorFacts
+    target: TensorFacts
+
+    @classmethod
+    def of(cls, move: Move) -> Self:
+        ends = move.source, move.target
+        return cls(*(TensorFacts.of(move.shape, end, move.dtype) for end in ends))
+
+    def to_move(self) -> Move:
+        shape, source, dtype = self.source.to_tensor()
+        return checked(Move(shape, source, self.target.to_tensor()[1], dtype))
+
+
+# Steps are named tuples, which are quick to make but would be saved without their keys.
+@dataclass(frozen=True)
+class CandidateFacts:
+    factor: str
+    axes: Axes
+    weight: int
+    gain: int
+    eligible: bool
+
+
+@dataclass(frozen=True)
+class TrimFacts:
+    factor: str
+    axes: Axes
+    kept: Axes
+
+
+@dataclass(frozen=True)
+class StepFacts:
+    kind: str
+    factor: str | None
+    axes: Axes
+    criterion: str
+    reason: str
+    candidates: tuple[CandidateFacts, ...]
+    trims: tuple[TrimFacts, ...]
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        candidates = tuple(CandidateFacts(*one) for one in step.candidates)
+        trims = tuple(TrimFacts(*one) for one in step.trims)
+        return cls(
+            step.kind, step.factor, step.axes, step.criterion, step.reason, candidates, trims
+        )
+
+    def to_step(self) -> Step:
+        candidates = tuple(Candidate(**vars(one)) for one in self.candidates)
+        trims = tuple(Trim(**vars(one)) for one in self.trims)
+        return Step(**vars(self))._replace(candidates=candidates, trims=trims)
+
+
+@dataclass(frozen=True)
+class PlanFacts:
+    """`tensors` lists the operands, then the results, as they were annotated."""
+
+    rule: str
+    op: str
+    mesh: tuple[tuple[str, int], ...]
+    device_ids: tuple[int, ...] | None
+    tensors: tuple[TensorFacts, ...]
+    strategy: str
+    assignment: Assignment
+    steps: tuple[StepFacts, ...]
+    complete: bool
+
+    @classmethod
+    def of(cls, problem: Problem, strategy: str, choice: AxisChoice) -> Self:
+        return cls(
+            rule=str(problem.rule),
+            op=problem.rule._op,
+            mesh=tuple(problem.mesh.shape.items()),
+            device_ids=problem.mesh.device_ids,
+            tensors=tuple(map(TensorFacts.of, problem.shapes, problem.given, problem.dtypes)),
+            strategy=strategy,
+            assignment=choice.assignment,
+            steps=tuple(map(StepFacts.of, choice.steps)),
+            complete=choice.complete,
+        )
+
+    def to_problem(self) -> Problem:
+        shapes, given, dtypes = zip(*(one.to_tensor() for one in self.tensors), strict=True)
+        rule = replace(as_rule(self.rule), _op=self.op, _shapes=shapes)
+        mesh = Mesh(dict(self.mesh), device_ids=self.device_ids)
+        return Problem(rule, mesh, given, shapes, dtypes)
+
+    def to_choice(self) -> AxisChoice:
+        return AxisChoice(
+            self.assignment, tuple(one.to_step() for one in self.steps), self.complete
+        )
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    op: str | None  # what ran between the reshards
+    skipped: str | None  # why the plan's op did not

@@ -1,0 +1,145 @@
+"""The report on one op: the axes that its factors got, why, and what moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.rule import tensor_names
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import Axes
+from shardviz.axes.report import findings
+from shardviz.axes.report.base import ReshardingReport
+from shardviz.axes.report.facts import PlanFacts
+from shardviz.axes.report.frames import factors_frame, strategies_frame
+from shardviz.axes.report.run import Run, run_plan
+from shardviz.axes.report.suggestions import AnnotationSuggestion, suggestions
+from shardviz.axes.strategies.registry import STRATEGIES
+from shardviz.axes.strategies.steps import AxisChoice, Step
+from shardviz.report import Finding, Invocation
+from shardviz.runtime import Ranks
+from shardviz.text import byte_size, shorten
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Plan(ReshardingReport[PlanFacts]):
+    """How an op runs on a mesh. Make one with `resolve`.
+
+    >>> plan = sv.axes.resolve(
+    ...     sv.axes.sort((8, 64), dim=1), mesh={"x": 4}, operands=[(None, "x")]
+    ... )
+    >>> plan.operands
+    [[{"x"}, {}]]
+    >>> plan.steps[-1]
+    i is handed {"x"}: it is in every tensor and has room for these axes of j.
+
+    `operands` and `results` are the shardings that the op runs with. Operands are resharded
+    before it, and results after it.
+    """
+
+    kind = "axes"
+    view = "shardviz.axes.view:PlanView"
+    facts_type = PlanFacts
+    _frame_names = ("reshards", "factors", "strategies", "loads")
+
+    def __init__(
+        self, problem: Problem, strategy: str, choice: AxisChoice, source: Invocation | None = None
+    ) -> None:
+        super().__init__(problem.mesh, source)
+        self.rule, self.strategy = problem.rule, strategy
+        self._problem, self._choice = problem, choice
+
+    @property
+    def operands(self) -> list[Sharding]:
+        return self._running[: len(self.rule.operands)]
+
+    @property
+    def results(self) -> list[Sharding]:
+        return self._running[len(self.rule.operands) :]
+
+    @property
+    def assignment(self) -> dict[str, Axes]:
+        """The axes of each factor, major first."""
+        return dict(zip(self.rule.names, self._choice.assignment, strict=True))
+
+    @property
+    def steps(self) -> list[Step]:
+        """Each decision, with its candidates, the criterion that decided, and what was trimmed."""
+        return list(self._choice.steps)
+
+    @cached_property
+    def factors(self) -> pd.DataFrame:
+        """[factor, size, kind, axes, ways]."""
+        return factors_frame(self.rule, self._choice.assignment)
+
+    @cached_property
+    def strategies(self) -> pd.DataFrame:
+        """[strategy, assignment, ways, moved_bytes, complete]: this op under each strategy."""
+        return strategies_frame(self._problem, self._choices)
+
+    def suggest(self) -> list[AnnotationSuggestion]:
+        """Changes to the annotations that move less and split the work no less, smallest first."""
+        return list(self._suggestions)
+
+    def run(self, *, ranks: Ranks = None) -> Run:
+        """Run the reshards and the op on as many ranks as the mesh has, and check the outcome."""
+        return run_plan(self._problem, self._choice.assignment, ranks=ranks)
+
+    @cached_property
+    def _running(self) -> list[Sharding]:
+        return self._problem.shardings(self._choice.assignment)
+
+    @cached_property
+    def _moves(self) -> Mapping[str, Move]:  # type: ignore[override]
+        moves = self._problem.moves(self._choice.assignment)
+        return dict(zip(tensor_names(self.rule), moves, strict=True))
+
+    @cached_property
+    def _choices(self) -> dict[str, AxisChoice]:
+        """What each strategy chooses, for those that can leave the unreduced axes alone."""
+        choices = {
+            name: self._choice if name == self.strategy else strategy(self._problem)
+            for name, strategy in STRATEGIES.items()
+        }
+        blocked = self._problem.blocked_tensor
+        return {name: one for name, one in choices.items() if blocked(one.assignment) is None}
+
+    @cached_property
+    def _suggestions(self) -> list[AnnotationSuggestion]:
+        return suggestions(self._problem, self.strategy, self._choices)
+
+    @cached_property
+    def _facts(self) -> PlanFacts:  # type: ignore[override]
+        return PlanFacts.of(self._problem, self.strategy, self._choice)
+
+    @classmethod
+    def _from_facts(cls, facts: PlanFacts) -> Self:
+        return cls(facts.to_problem(), facts.strategy, facts.to_choice())
+
+    def _headline(self) -> str:
+        op, parts = (
+            shorten(self.rule._op).replace("elementwise", "elementwise op"),
+            self._problem.work_ways(self._choice.assignment),
+        )
+        runs = f"This {op} runs {f'{parts:,} ways' if parts > 1 else 'unsplit'}"
+        moving = {name: move for name, move in self._moves.items() if move.moved_bytes}
+        if not moving:
+            inside = self._problem.exchanging_factors(self._choice.assignment)
+            return f"{runs} and {'needs no reshard' if inside else 'moves nothing'}"
+        ranked = sorted(moving, key=lambda name: -moving[name].moved_bytes)
+        causes = [f"in {findings.named_pattern(moving[n].pattern)} of {n}" for n in ranked[:2]]
+        total = f"{runs} and moves {byte_size(self.moved_bytes)}"
+        if len(ranked) == 1:
+            return f"{total}, {causes[0]}"
+        first = moving[ranked[0]].moved_bytes
+        rest = causes[1] if len(ranked) == 2 else f"for {len(ranked) - 1:,} other tensors"
+        sizes = byte_size(first), byte_size(self.moved_bytes - first)
+        return f"{total}: {sizes[0]} {causes[0]}, and {sizes[1]} {rest}"
+
+    def _findings(self) -> Iterable[Finding]:
+        return findings.of_plan(self._problem, self.strategy, self._choices, self._suggestions)

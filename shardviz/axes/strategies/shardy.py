@@ -1,0 +1,301 @@
+"""Shardy's choice of axes for each factor: three special cases, and else a greedy assignment."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.projection import Projection, dims_from, project, reached
+from shardviz.axes.model.rule import (
+    NEED_REPLICATION,
+    PASS_THROUGH,
+    PERMUTATION,
+    REDUCTION,
+    batching_factors,
+    factors_of_kind,
+    in_every_tensor,
+    tensor_names,
+)
+from shardviz.axes.model.sharding import tiling_axes
+from shardviz.axes.model.subaxes import (
+    Axes,
+    AxisRef,
+    axes_text,
+    common_prefix,
+    is_prefix,
+    merged,
+    overlap,
+    trimmed,
+    ways,
+)
+from shardviz.axes.strategies.steps import AxisChoice, Candidate, Step, Trim, plain_candidate
+
+_KINDS = (NEED_REPLICATION, PERMUTATION, REDUCTION, PASS_THROUGH)
+_CRITERIA = ("weight", "kind", "gain", "later factor", "more pieces", "axis order")
+
+# A candidate is held as its sort key, one field for each criterion; the greatest wins.
+_Key = tuple[int, int, int, int, int, Axes]
+
+
+def shardy(problem: Problem, *, trim: bool = True, shared_only: bool = False) -> AxisChoice:
+    """Shardy's choice. Each option brings back one earlier rule."""
+    special = _respread(problem) or _compatible(problem) or _two_tensors(problem)
+    if special:
+        return special
+    skip = NEED_REPLICATION if shared_only else None
+    assignment, steps = _assign_greedily(problem, trim=trim, skip=skip)
+    rule = problem.rule
+    for factor in factors_of_kind(rule, NEED_REPLICATION):
+        freed = _shared(problem, factor, assignment) if shared_only else assignment[factor]
+        assignment[factor] = ()
+        if freed:
+            reason = "the op needs this factor whole on every rank"
+            steps.append(Step("release", rule.names[factor], freed, "needs replication", reason))
+            if in_every_tensor(rule, factor):
+                steps += _hand_on(problem, freed, assignment, rule.names[factor])
+    if not steps:
+        steps = [Step("keep", None, (), "no candidate", "no factor has a candidate it may take")]
+    return AxisChoice(tuple(assignment), tuple(steps))
+
+
+def _compatible(problem: Problem) -> AxisChoice | None:
+    rule = problem.rule
+    found: dict[int, Axes] = {}
+    for projection in problem.projections:
+        for factor, axes in projection.axes.items():
+            if found.setdefault(factor, axes) != axes:
+                return None
+    used: list[AxisRef] = []
+    for factor, axes in found.items():
+        if axes and rule.kinds[factor] == NEED_REPLICATION:
+            return None
+        if any(overlap(axis, other) for axis in axes for other in used):
+            return None
+        used += axes
+    step = Step("keep", None, (), "compatible", "the tensors agree on every factor's axes")
+    return AxisChoice(tuple(found.get(factor, ()) for factor in range(len(rule.names))), (step,))
+
+
+def _two_tensors(problem: Problem) -> AxisChoice | None:
+    rule = problem.rule
+    pair = [index for index, dims in enumerate(rule._tensors) if dims]
+    if len(pair) != 2 or rule._before or NEED_REPLICATION in rule.kinds:
+        return None
+
+    def strength(tensor: int) -> tuple[bool, int, int, int]:
+        axes = problem.projections[tensor].axes
+        permutes = any(axes.get(factor) for factor in factors_of_kind(rule, PERMUTATION))
+        parts = ways(tiling_axes(problem.given[tensor]))
+        return not permutes, problem.elements[tensor], parts, -tensor
+
+    winner, loser = sorted(pair, key=strength, reverse=True)
+    chosen = dict(problem.projections[winner].axes)
+    taken = tiling_axes(problem.given[winner])
+    trims = []
+    for factor, axes in problem.projections[loser].axes.items():
+        if factor not in chosen:
+            chosen[factor] = trimmed(axes, taken)
+            if chosen[factor] != axes:
+                trims.append(Trim(rule.names[factor], axes, chosen[factor]))
+    criterion, why = _why_it_leads(strength(winner), strength(loser))
+    candidates = tuple(
+        plain_candidate(rule.names[factor], axes, problem.elements[tensor])
+        for tensor in (winner, loser)
+        for factor, axes in problem.projections[tensor].axes.items()
+        if axes
+    )
+    names = tensor_names(rule)
+    reason = f"{names[loser]} follows {names[winner]}, which {why}"
+    step = Step("follow", None, (), criterion, reason, candidates, tuple(trims))
+    return AxisChoice(tuple(chosen[factor] for factor in range(len(rule.names))), (step,))
+
+
+def _why_it_leads(winner: tuple[int, ...], loser: tuple[int, ...]) -> tuple[str, str]:
+    reasons = {
+        "permutation": "has no sharded permutation factor",
+        "elements": f"has more elements ({winner[1]:,} against {loser[1]:,})",
+        "ways": f"is split more ways ({winner[2]} against {loser[2]})",
+        "earlier tensor": "is as large, is split as many ways and comes first",
+    }
+    return next(why for why, a, b in zip(reasons.items(), winner, loser, strict=True) if a != b)
+
+
+def _shared(problem: Problem, factor: int, assignment: list[Axes]) -> Axes:
+    """The start of a factor's axes that all its tensors have and no other factor took."""
+    lists = [p.axes[factor] for p in problem.projections if factor in p.axes]
+    return trimmed(reduce(common_prefix, lists), sum(assignment, ()))
+
+
+def _hand_on(problem: Problem, freed: Axes, assignment: list[Axes], giver: str) -> list[Step]:
+    """Give freed axes to the batching factors, in place, for as long as they divide evenly."""
+    rule = problem.rule
+    steps = []
+    for factor in batching_factors(rule):
+        room, uneven = divmod(rule.sizes[factor], ways(assignment[factor]))
+        count = 0
+        while room and not uneven and count < len(freed) and room % freed[count].size == 0:
+            room //= freed[count].size
+            count += 1
+        if count:
+            assignment[factor] = merged(assignment[factor] + freed[:count])
+            reason = f"it is in every tensor and has room for these axes of {giver}"
+            steps.append(Step("hand_on", rule.names[factor], freed[:count], "batching", reason))
+            freed = freed[count:]
+    return steps
+
+
+def _assign_greedily(
+    problem: Problem, *, trim: bool = True, skip: str | None = None
+) -> tuple[list[Axes], list[Step]]:
+    """The general case: factors take axes one candidate at a time, the strongest first.
+
+    Without `trim` a conflicting candidate is dropped. Factors of the kind `skip` get nothing.
+    """
+    rule = problem.rule
+    assignment: list[Axes] = [()] * len(rule.names)
+    steps = []
+    full: set[int] = set()  # A factor that was exactly full stays in here if it grows further.
+    keys = _candidates(problem, skip)
+    while keys:
+        keys.sort(reverse=True)
+        waiting = {factor for factor, majors in rule._before.items() if not majors <= full}
+        eligible = [key for key in keys if key[3] not in waiting]
+        if not eligible:
+            break
+        *_, factor, _, axes = eligible[0]
+        assignment[factor] = axes
+        if ways(axes) == rule.sizes[factor]:
+            full.add(factor)
+        ranked = eligible + [key for key in keys if key[3] in waiting] if waiting else keys
+        field = tuple(
+            Candidate(rule.names[f], subaxes, weight, gain, f not in waiting)
+            for weight, _, gain, f, _, subaxes in ranked
+        )
+        keys, losses = _remaining(keys, factor, assignment, trim)
+        trims = tuple(Trim(rule.names[f], before, kept) for f, before, kept in losses)
+        steps.append(
+            Step("assign", rule.names[factor], axes, *_why(problem, eligible), field, trims)
+        )
+    return assignment, steps
+
+
+def _candidates(problem: Problem, skip: str | None) -> list[_Key]:
+    kinds = problem.rule.kinds
+    held: dict[int, dict[Axes, int]] = {}
+    for projection, elements in zip(problem.projections, problem.elements, strict=True):
+        for factor, axes in projection.axes.items():
+            if axes and kinds[factor] != skip:
+                lists = held.setdefault(factor, {})
+                lists[axes] = lists.get(axes, 0) + elements
+    keys = []
+    for factor, lists in held.items():
+        kind = _KINDS.index(kinds[factor])
+        for prefix in {axes[:end] for axes in lists for end in range(1, len(axes) + 1)}:
+            weight = sum([count for axes, count in lists.items() if is_prefix(prefix, axes)])
+            keys.append((weight, kind, ways(prefix), factor, len(prefix), prefix))
+    return keys
+
+
+def _remaining(
+    keys: list[_Key], winner: int, assignment: list[Axes], trim: bool
+) -> tuple[list[_Key], list[tuple[int, Axes, Axes]]]:
+    """The candidates left once the winner has its axes, and those that were trimmed on the way."""
+    taken = assignment[winner]
+    left, losses = [], []
+    for weight, kind, _, factor, _, axes in keys:
+        if factor == winner:
+            if axes == taken or not is_prefix(taken, axes):
+                continue
+            gain = ways(axes) // ways(taken)
+        elif (kept := trimmed(axes, taken)) is axes:
+            gain = ways(axes)
+        else:
+            survives = trim and kept != assignment[factor]
+            losses.append((factor, axes, kept if survives else ()))
+            if not survives:
+                continue
+            axes, gain = kept, ways(kept) // ways(assignment[factor])
+        left.append((weight, kind, gain, factor, len(axes), axes))
+    return left, losses
+
+
+def _why(problem: Problem, eligible: list[_Key]) -> tuple[str, str]:
+    """The criterion that set the winner apart from the runner-up, and the same in words."""
+    best = eligible[0]
+    # Trimming can leave two equal candidates, and a candidate is not its own rival.
+    rival = next((key for key in eligible if (key[3], key[5]) != (best[3], best[5])), None)
+    if rival is None:
+        return "unopposed", "no other candidate is eligible"
+    criterion = _CRITERIA[list(map(operator.eq, best, rival)).index(False)]
+    match criterion:
+        case "weight":
+            why = f"more data already lies that way ({best[0]:,} elements against {rival[0]:,})"
+        case "kind":
+            ours, theirs = (_KINDS[key[1]].replace("_", "-") for key in (best, rival))
+            why = f"a {ours} factor goes before a {theirs} factor of equal weight"
+        case "gain":
+            why = f"it weighs the same and splits the work more ways ({best[2]} against {rival[2]})"
+        case "later factor":
+            why = "all else is equal, and the later factor wins"
+        case "more pieces":
+            why = "all else is equal, and the longer list wins"
+        case _:
+            why = "all else is equal, and the later axis name wins"
+    return (
+        criterion,
+        f"it beats {axes_text(rival[5])} on {problem.rule.names[rival[3]]}, because {why}",
+    )
+
+
+def _respread(problem: Problem) -> AxisChoice | None:
+    """For a reshape whose axes overflow a factor, spread one side's axes afresh.
+
+    Each side is laid out by itself, so factors that only one side has may share an axis.
+    """
+    rule = problem.rule
+    if rule._op != "reshape" or not any(p.overflow for p in problem.projections):
+        return None
+    lists = [_all_subaxes(projection) for projection in problem.projections]
+    subaxes = max(lists, key=ways)
+    agreed: dict[int, Axes] = {}
+    for dims, projection in zip(rule._tensors, problem.projections, strict=True):
+        spread = _spread(subaxes, list(projection.axes), rule.sizes)
+        shown = project(dims, dims_from(dims, spread, rule.sizes), rule.sizes)
+        for factor, axes in shown.axes.items():
+            agreed[factor] = common_prefix(agreed.get(factor, axes), axes)
+    lined_up = [agreed.get(factor, ()) for factor in range(len(rule.sizes))]
+    sharded = {f for t in rule._tensors for dim in t for f in reached(dim, lined_up, rule.sizes)}
+    assignment = tuple(axes if f in sharded else () for f, axes in enumerate(lined_up))
+    leader = tensor_names(rule)[lists.index(subaxes)]
+    reason = (
+        f"axes overflow a factor of this reshape, so {axes_text(merged(subaxes))} of {leader}, "
+        "which is sharded the most ways, are spread over the factors afresh"
+    )
+    steps = [Step("follow", None, merged(subaxes), "overflow", reason)]
+    for name, axes in zip(rule.names, assignment, strict=True):
+        if axes:
+            steps.append(Step("hand_on", name, axes, "room", "it is the first with room for them"))
+    return AxisChoice(assignment, tuple(steps))
+
+
+def _all_subaxes(projection: Projection) -> Axes:
+    return sum((axes + projection.overflow.get(f, ()) for f, axes in projection.axes.items()), ())
+
+
+def _spread(subaxes: Axes, factors: Sequence[int], sizes: Sequence[int]) -> list[Axes]:
+    """Each sub-axis goes to the first factors with room. From one that finds none, all go last."""
+    spread: list[Axes] = [()] * len(sizes)
+    for position, subaxis in enumerate(subaxes if factors else ()):
+        for factor in factors:
+            shared = math.gcd(sizes[factor] // ways(spread[factor]), subaxis.size)
+            if shared > 1:
+                border = subaxis.pre_size * shared
+                spread[factor] = merged(
+                    (*spread[factor], subaxis.between(subaxis.pre_size, border))
+                )
+                subaxis = subaxis.between(border, subaxis.end)
+        if subaxis.size > 1:
+            spread[factors[-1]] = merged((*spread[factors[-1]], subaxis, *subaxes[position + 1 :]))
+            break
+    return spread
