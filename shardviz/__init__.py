@@ -52,4 +52,4 @@ __getattr__, __dir__ = lazy_names(
 
 def load_ipython_extension(shell: Any) -> None:
     """Register `%%ranks`. IPython calls this on `%load_ext shardviz`."""
-    importlib.import_module("shardviz.runtime.magic").register(shell)
+    importlib.import_module("shardviz.runtime.notebook.magic").register(shell)

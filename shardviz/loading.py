@@ -17,7 +17,7 @@ KINDS = {
     "audit": "shardviz.splits.audits.report:AuditReport",
     "splits": "shardviz.splits.report:SplitReport",
     "checkup": "shardviz.cli.doctor.checkup:Checkup",
-    "cluster": "shardviz.runtime.status:Status",
+    "cluster": "shardviz.runtime.driver.status:Status",
     "comparison": "shardviz.report:Comparison",
     "program": "shardviz.programs.report:ProgramReport",
 }

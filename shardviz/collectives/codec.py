@@ -19,7 +19,8 @@ import numpy as np
 import torch
 
 from shardviz.collectives.groups import CPU, current_gpu
-from shardviz.collectives.transport import allocate, as_bytes
+from shardviz.collectives.tensors import as_bytes, from_bytes, is_dense
+from shardviz.collectives.transport import allocate
 from shardviz.errors import InputError
 
 ALIGNMENT = 16  # the widest dtype, complex128
@@ -48,20 +49,11 @@ _PLAIN_CLASSES = (complex, Decimal, Fraction, OrderedDict, torch.Size)
 _PLAIN_NAMES = {(maker.__module__, maker.__name__): maker for maker in (*_PLAIN_CLASSES, _array)}
 
 
-def is_dense(value: Any) -> bool:
-    """Whether this is a tensor whose bytes are its elements."""
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
-        and value.layout == torch.strided
-        and not (value.is_quantized or value.is_meta or value.is_nested)
-    )
-
-
 def _aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-class _Writer(cloudpickle.Pickler):
+class _MessagePickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, allow_pickle: bool) -> None:
         super().__init__(file, protocol=5)
         self.allow_pickle = allow_pickle
@@ -92,7 +84,7 @@ class _Writer(cloudpickle.Pickler):
         )
 
 
-class _Reader(pickle.Unpickler):
+class _MessageUnpickler(pickle.Unpickler):
     def __init__(self, message: Message, allow_pickle: bool) -> None:
         super().__init__(io.BytesIO(message.data[: message.structure].cpu().numpy().data))
         self.tensor_data = message.data[_aligned(message.structure) :]
@@ -116,10 +108,8 @@ def _read_tensor(
     kind = getattr(torch, dtype)
     size = torch.Size(shape).numel() * kind.itemsize
     device = current_gpu() if on_gpu and torch.cuda.is_available() else CPU
-    if not size:
-        return torch.empty(shape, dtype=kind, device=device)
     # The copy gives it a storage of its own dtype, which torch.save and pickle insist on.
-    return data[start : start + size].view(kind).view(shape).to(device, copy=True)
+    return from_bytes(data[start : start + size], kind, shape).to(device, copy=True)
 
 
 def _from_buffer(data: bytearray | memoryview) -> torch.Tensor:
@@ -131,7 +121,7 @@ def encode(value: Any, device: torch.device, allow_pickle: bool = False) -> Mess
     if type(value) is str:
         return Message(_from_buffer(bytearray(value, "utf-8", "surrogatepass")).to(device), TEXT)
     file = io.BytesIO()
-    writer = _Writer(file, allow_pickle)
+    writer = _MessagePickler(file, allow_pickle)
     writer.dump(value)
     structure = _from_buffer(file.getbuffer())
     if not writer.tensors:
@@ -147,4 +137,4 @@ def encode(value: Any, device: torch.device, allow_pickle: bool = False) -> Mess
 def decode(message: Message, allow_pickle: bool = False) -> Any:
     if message.structure == TEXT:
         return str(message.data.cpu().numpy().data, "utf-8", "surrogatepass")
-    return _Reader(message, allow_pickle).load()
+    return _MessageUnpickler(message, allow_pickle).load()

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from shardviz.collectives.envelope import input_error
+from shardviz.collectives.gather import all_gather, input_error
 from shardviz.collectives.groups import Group, rank_and_size, wire_device
-from shardviz.collectives.values import all_gather
 from shardviz.errors import InputError, RankError
 
 

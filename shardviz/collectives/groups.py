@@ -17,6 +17,11 @@ def use_device(device: torch.device | str) -> None:
     _rank_device = torch.device(device)
 
 
+def rank_device() -> torch.device:
+    """What `use_device` last said, or else the CPU."""
+    return _rank_device
+
+
 def _alone(group: Group) -> bool:
     return group is None and not dist.is_initialized()
 
@@ -49,7 +54,7 @@ def group_device(group: Group = None) -> torch.device:
 
 
 def wire_device(group: Group, wanted: torch.device = CPU) -> torch.device:
-    """`wanted` if the group's back end carries tensors from there, else a device that it does."""
+    """`wanted` if the group's backend carries tensors from there, else a device that it does."""
     carried = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
     if f"{wanted.type}:" in carried:
         return wanted

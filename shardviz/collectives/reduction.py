@@ -1,4 +1,4 @@
-"""Reducing over ranks: by the back end where it can, else by gathering and reducing locally."""
+"""Reducing over ranks: by the backend where it can, else by gathering and reducing locally."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -11,15 +11,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shardviz.collectives.codec import is_dense
-from shardviz.collectives.envelope import gather_values
+from shardviz.collectives.gather import gather_values
 from shardviz.collectives.groups import Group, rank_and_size, wire_device
+from shardviz.collectives.tensors import is_dense
 from shardviz.collectives.transport import NATIVE_DTYPES
 from shardviz.errors import InputError, unknown
 
 
 @dataclass(frozen=True)
-class Op:
+class Reduction:
     native: Any
     of_tensors: Callable[[Any, Any], Any]
     of_arrays: Callable[[Any, Any], Any]
@@ -36,10 +36,10 @@ def _greatest(a: Any, b: Any) -> Any:
 
 
 OPS = {
-    "sum": Op(dist.ReduceOp.SUM, torch.add, np.add, operator.add),
-    "min": Op(dist.ReduceOp.MIN, torch.minimum, np.minimum, _least, orders=True),
-    "max": Op(dist.ReduceOp.MAX, torch.maximum, np.maximum, _greatest, orders=True),
-    "product": Op(dist.ReduceOp.PRODUCT, torch.mul, np.multiply, operator.mul),
+    "sum": Reduction(dist.ReduceOp.SUM, torch.add, np.add, operator.add),
+    "min": Reduction(dist.ReduceOp.MIN, torch.minimum, np.minimum, _least, orders=True),
+    "max": Reduction(dist.ReduceOp.MAX, torch.maximum, np.maximum, _greatest, orders=True),
+    "product": Reduction(dist.ReduceOp.PRODUCT, torch.mul, np.multiply, operator.mul),
 }
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -57,20 +57,20 @@ def all_reduce(value: Any, op: str = "sum", group: Group = None) -> Any:
     name = str(op).lower()
     native = is_dense(value) and _is_native(value.dtype, name) and rank_and_size(group)[1] > 1
 
-    def share() -> Any:
+    def contribution() -> Any:
         if name not in OPS:
             raise unknown("op", op, OPS)
         if not native:
             return value
         return OPS[name].orders and value.is_floating_point() and bool(value.isnan().any())
 
-    # Each kind of device may have its own back end, so a mix of them would hang.
+    # Each kind of device may have its own backend, so a mix of them would hang.
     form = f"{_form(value)} ({value.device.type})" if is_dense(value) else "a value"
     call = f"all_reduce({name!r}) on {form}"
-    shares = gather_values(call, share, group)
+    gathered = gather_values(call, contribution, group)
     if not native:
-        return combine(shares, OPS[name])
-    if any(shares):  # the back ends' min and max drop a NaN or not, by the order of the ranks
+        return combine(gathered, OPS[name])
+    if any(gathered):  # the backends' min and max drop a NaN or not, by the order of the ranks
         return combine(gather_values(call, lambda: value, group), OPS[name])
     device = wire_device(group, value.device)
     result = value.detach().to(device, copy=True, memory_format=torch.contiguous_format)
@@ -97,7 +97,7 @@ def _form(value: Any) -> str:
     return ""
 
 
-def combine(values: Sequence[Any], op: Op) -> Any:
+def combine(values: Sequence[Any], op: Reduction) -> Any:
     """Reduce gathered values in rank order, so that every rank gets the same bits or error."""
     first, forms = values[0], [_form(value) for value in values]
     for rank, form in enumerate(forms):
@@ -127,7 +127,7 @@ def _is_complex(value: Any) -> bool:
     return value.is_complex() if isinstance(value, torch.Tensor) else np.iscomplexobj(value)
 
 
-def _combine_tensors(tensors: list[torch.Tensor], op: Op) -> torch.Tensor:
+def _combine_tensors(tensors: list[torch.Tensor], op: Reduction) -> torch.Tensor:
     dtype = tensors[0].dtype
     if dtype in _SIGNED:
         # Torch lacks their arithmetic. Signed sums and products have the same bits, and flipping

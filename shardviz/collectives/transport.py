@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardviz.collectives.groups import Group, rank_and_size, wire_device
+from shardviz.collectives.tensors import as_bytes
 
 # What gloo and NCCL both take. Other dtypes travel as bytes.
 NATIVE_DTYPES = frozenset(
@@ -27,13 +28,6 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     if device.type != "cpu" or size < HUGE_PAGES_FROM:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(*shape)
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's elements in order as flat uint8; a view of it if it is contiguous."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    # A tensor of under two elements counts as contiguous with any stride, which `view` refuses.
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
 def gather_equal(data: torch.Tensor, group: Group, size: int) -> torch.Tensor:

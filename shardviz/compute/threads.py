@@ -25,7 +25,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def spans(count: int, *, least: int = LEAST_SPAN) -> list[tuple[int, int]]:
-    """Cut `range(count)` into one (start, stop) per thread, each at least `least` long.
+    """Split `range(count)` into one (start, stop) per thread, each at least `least` long.
 
     >>> spans(10)
     [(0, 10)]

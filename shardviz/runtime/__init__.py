@@ -3,14 +3,22 @@
     notebook ── template ── supervisor ── ranks      local: forked, reached over loopback
     notebook    torchrun ── supervisor ── rank       remote: one supervisor for each rank
 
-Supervisors and ranks call in at the notebook's `listener`, prove the token (`handshake`), and get
-their seats on the `roster`. The `crew` keeps them in one process group and makes each `call`;
-after a fault, `recovery` frees the ranks and `faults` says whose it was. Subjects see only `team`.
+Imports point down this list. Subjects see only `team` and `capacity`.
+
+    notebook/    the `%%ranks` magic, and the cluster view
+    team         what `ranks=` means: who does the work of an analysis
+    cluster      `Cluster`, the ranks that a notebook can call
+    join         what torchrun starts
+    driver/      the notebook's side: starts ranks, makes calls, recovers from faults
+    worker/      the template, the supervisors and the ranks
+    transport/   messages, sockets and the token
+    capacity     the cores and memory that this machine has
 """
 
 from shardviz.runtime.cluster import Cluster
-from shardviz.runtime.per_rank import PerRank
-from shardviz.runtime.progress import set_progress, working
+from shardviz.runtime.driver.arguments import PerRank
+from shardviz.runtime.driver.progress import working
 from shardviz.runtime.team import Ranks, Team, team_for
+from shardviz.runtime.worker.output import set_progress
 
 __all__ = ["Cluster", "PerRank", "Ranks", "Team", "set_progress", "team_for", "working"]

@@ -8,13 +8,14 @@ from pathlib import Path
 import psutil
 
 from shardviz.errors import InputError
+from shardviz.text import byte_size
 
 _MB = 1 << 20
 _TEMPLATE = 400 * _MB
 _FORKED_RANK = 12 * _MB
 _FRESH_RANK = 300 * _MB
 _PAIR = 8 << 10  # gloo connects every rank to every other
-_CUDA_RANK = 700 * _MB  # a CUDA context, on the card and about as much again on the host
+_CUDA_RANK = 700 * _MB  # a CUDA context, on the GPU and about as much again on the host
 _CGROUP = Path("/sys/fs/cgroup")
 
 # Limit, use and the reclaimable part of it, in version 2 and version 1 of control groups.
@@ -63,9 +64,9 @@ def check_memory(size: int, device: str, *, forked: bool, has_template: bool) ->
     needed, free = shared + size * each, free_memory()
     if needed > free:
         raise InputError(
-            f"{size:,} ranks need about {_gb(needed)} of memory ({size:,} × {each // _MB:,} MB + "
-            f"{shared // _MB} MB shared), and {_gb(free)} is free. Start fewer ranks; an analysis "
-            f"can still ask about a larger world with world_size=."
+            f"{size:,} ranks need about {byte_size(needed)} of memory ({size:,} × "
+            f"{byte_size(each)} + {byte_size(shared)} shared), and {byte_size(free)} is free. "
+            "Start fewer ranks; an analysis can still ask about a larger world with world_size=."
         )
 
 
@@ -79,13 +80,14 @@ def check_gpus(size: int) -> None:
             f"device='cuda' was asked for, but torch {torch.__version__} {cause}. Use "
             "device='cpu', or Cluster.listen(..., device='cuda') to reach GPUs on other machines."
         )
-    cards = range(torch.cuda.device_count())
-    sharing = math.ceil(size / len(cards))
-    room = min(torch.cuda.get_device_properties(card).total_memory for card in cards)
+    gpus = range(torch.cuda.device_count())
+    sharing = math.ceil(size / len(gpus))
+    room = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus)
     if sharing * _CUDA_RANK > room:
         raise InputError(
-            f"{size:,} ranks on {len(cards)} GPUs need about {_gb(sharing * _CUDA_RANK)} on a card "
-            f"({sharing} × {_CUDA_RANK // _MB} MB) that has {_gb(room)}. Start fewer ranks."
+            f"{size:,} ranks on {len(gpus)} GPUs need about {byte_size(sharing * _CUDA_RANK)} "
+            f"on a GPU ({sharing} × {byte_size(_CUDA_RANK)}) that has {byte_size(room)}. "
+            "Start fewer ranks."
         )
 
 
@@ -98,7 +100,3 @@ def allow_descriptors(count: int) -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _gb(size: int) -> str:
-    return f"{size / (1 << 30):,.1f} GB"

@@ -8,19 +8,21 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from shardviz.checks import whole
 from shardviz.errors import InputError, ShardvizError
-from shardviz.runtime import options, variables
-from shardviz.runtime.crew import START_TIMEOUT, Crew
-from shardviz.runtime.local import LocalRoster
-from shardviz.runtime.packing import Parcel, pack
-from shardviz.runtime.per_rank import PerRank
-from shardviz.runtime.remote import RemoteRoster
-from shardviz.runtime.roster import Roster
+from shardviz.runtime.driver import arguments
+from shardviz.runtime.driver.arguments import PerRank
+from shardviz.runtime.driver.coordinator import START_TIMEOUT, Coordinator
+from shardviz.runtime.driver.local import LocalPool
+from shardviz.runtime.driver.pool import RankPool
+from shardviz.runtime.driver.remote import RemotePool
+from shardviz.runtime.transport.serialization import Payload, pack
+from shardviz.runtime.worker import cells
 
 if TYPE_CHECKING:
     import ipywidgets
 
-    from shardviz.runtime.status import Status
+    from shardviz.runtime.driver.status import Status
 
 
 class Cluster:
@@ -41,12 +43,12 @@ class Cluster:
     """
 
     def __init__(self, size: int, *, device: str = "cpu", timeout: float | None = 600) -> None:
-        options.check_platform()
-        size, device = options.checked_size(size), options.checked_device(device)
+        arguments.check_platform()
+        size, device = arguments.checked_size(size), arguments.checked_device(device)
         self.timeout = timeout
-        self._open(LocalRoster(size, device), device)
+        self._open(LocalPool(size, device), device)
         try:
-            self._crew.start(START_TIMEOUT)
+            self._coordinator.start(START_TIMEOUT)
         except BaseException:
             self.close()
             raise
@@ -73,38 +75,41 @@ class Cluster:
         `host` is an address of this machine that the others can reach. `per_machine` shapes the
         printed command only: machines of any sizes that add up may join.
         """
-        options.check_platform()
-        size, device = options.checked_size(size), options.checked_device(device)
-        host = options.checked_host(host, port)
-        per_machine = options.checked_per_machine(per_machine, size)
+        arguments.check_platform()
+        size, device = arguments.checked_size(size), arguments.checked_device(device)
+        host, port = (
+            arguments.checked_host(host),
+            whole("port", port, 0, 65535, "0 takes a free one."),
+        )
+        per_machine = arguments.checked_per_machine(per_machine, size)
         cluster = cls.__new__(cls)
         cluster.timeout = timeout
-        roster = RemoteRoster(size, host, port, device, per_machine)
-        cluster._open(roster, device)
-        print(roster.instructions())
+        pool = RemotePool(size, host, port, device, per_machine)
+        cluster._open(pool, device)
+        print(pool.instructions())
         return cluster
 
-    def _open(self, roster: Roster, device: str) -> None:
-        self._crew = Crew(roster, device)
+    def _open(self, pool: RankPool, device: str) -> None:
+        self._coordinator = Coordinator(pool, device)
         self._turn = threading.RLock()
         self._owner = os.getpid()
-        self._finalizer = weakref.finalize(self, _close, roster, self._owner)
+        self._finalizer = weakref.finalize(self, _close, pool, self._owner)
         self._has_variables = False
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return len(self._crew.roster.seats)
+        return len(self._coordinator.pool.slots)
 
     @property
     def device(self) -> str:
         """Where the ranks keep their data: "cpu" or "cuda"."""
-        return self._crew.device
+        return self._coordinator.device
 
     @property
     def backend(self) -> str:
         """What carries that data, "gloo" or "nccl". It is settled once every rank has joined."""
-        return self._crew.backend
+        return self._coordinator.backend
 
     @property
     def timeout(self) -> float | None:
@@ -113,7 +118,7 @@ class Cluster:
 
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
-        self._timeout = options.checked_timeout(seconds)
+        self._timeout = arguments.checked_timeout(seconds)
 
     @property
     def closed(self) -> bool:
@@ -123,16 +128,16 @@ class Cluster:
     @property
     def command(self) -> str:
         """What starts one machine's ranks, for a cluster from `listen`."""
-        roster = self._crew.roster
-        if not isinstance(roster, RemoteRoster):
+        pool = self._coordinator.pool
+        if not isinstance(pool, RemotePool):
             raise InputError("Local ranks need no command. Cluster.listen(...) has one.")
-        return roster.command
+        return pool.command
 
     def wait(self, *, timeout: float | None = None) -> Self:
         """Wait until every rank has joined: for `timeout` seconds, by default the cluster's."""
-        patience = options.checked_timeout(timeout) or self.timeout
+        patience = arguments.checked_timeout(timeout) or self.timeout
         with self._open_turn():
-            self._crew.start(patience)
+            self._coordinator.start(patience)
         return self
 
     def run(self, fn: Callable[..., Any], /, *args: Any) -> list[Any]:
@@ -153,17 +158,17 @@ class Cluster:
         ...     cluster.fetch("rate"), cluster.fetch("part")
         ([0.1, 0.1], ['a', 'b'])
         """
-        dealt = {name: value for name, value in values.items() if isinstance(value, PerRank)}
-        for name, value in dealt.items():
+        per_rank = {name: value for name, value in values.items() if isinstance(value, PerRank)}
+        for name, value in per_rank.items():
             self._check_count(len(value), f"The PerRank {name!r} has")
-        own = [{name: value[rank] for name, value in dealt.items()} for rank in range(self.size)]
-        shared = {name: value for name, value in values.items() if name not in dealt}
+        own = [{name: value[rank] for name, value in per_rank.items()} for rank in range(self.size)]
+        shared = {name: value for name, value in values.items() if name not in per_rank}
         self._has_variables = True
-        self._call(variables.assign, own, (shared,), "Sending")
+        self._call(cells.assign, own, (shared,), "Sending")
 
     def fetch(self, name: str, /) -> list[Any]:
         """The values, by rank, of a variable of `%%ranks` cells."""
-        return variables.found(name, self._call(variables.look_up, None, (name,), "Fetching"))
+        return cells.found(name, self._call(cells.look_up, None, (name,), "Fetching"))
 
     def _call(
         self,
@@ -179,19 +184,19 @@ class Cluster:
         requests = self._requests(fn, items, args)
         with self._open_turn():
             try:
-                return self._crew.call(requests, self.timeout, label, own_code=own_code)
+                return self._coordinator.call(requests, self.timeout, label, own_code=own_code)
             except ShardvizError as error:
                 raise error.with_traceback(None) from error.__cause__  # our frames explain nothing
 
     def _requests(
         self, fn: Callable[..., Any], items: Iterable[Any] | None, args: tuple[Any, ...]
-    ) -> list[list[Parcel]]:
-        shared = _packed((fn, args), "The function, a variable that it uses, or an argument")
+    ) -> list[list[Payload]]:
+        shared = _serialized((fn, args), "The function, a variable that it uses, or an argument")
         if items is None:
             return [[shared]] * self.size
         listed = list(items)
         self._check_count(len(listed), "There are")
-        return [[shared, _packed(item, f"Item {rank}")] for rank, item in enumerate(listed)]
+        return [[shared, _serialized(item, f"Item {rank}")] for rank, item in enumerate(listed)]
 
     def _check_count(self, count: int, subject: str) -> None:
         if count != self.size:
@@ -207,7 +212,7 @@ class Cluster:
     def restart(self) -> None:
         """Replace every rank with a fresh one, which has no variables and imports anew."""
         with self._open_turn():
-            self._crew.restart()
+            self._coordinator.restart()
 
     def close(self) -> None:
         """End the ranks, once a call from another thread has ended."""
@@ -217,11 +222,13 @@ class Cluster:
 
     def status(self) -> "Status":
         """A report of each rank's host, device, memory and state. It never waits for a call."""
-        from shardviz.runtime.status import survey
+        from shardviz.runtime.driver.status import read_status
 
         is_idle = not self.closed and self._turn.acquire(blocking=False)
         try:
-            return survey(self, self._crew, is_idle=is_idle)
+            return read_status(
+                self._coordinator, self.status, is_closed=self.closed, is_idle=is_idle
+            )
         finally:
             if is_idle:
                 self._turn.release()
@@ -247,7 +254,7 @@ class Cluster:
         return self.status()._repr_html_()
 
 
-def _packed(value: Any, what: str) -> Parcel:
+def _serialized(value: Any, what: str) -> Payload:
     try:
         return pack(value)
     except Exception as error:
@@ -257,9 +264,9 @@ def _packed(value: Any, what: str) -> Parcel:
         ) from error
 
 
-def _close(roster: Roster, owner: int) -> None:
+def _close(pool: RankPool, owner: int) -> None:
     if owner == os.getpid():  # a forked child shares the sockets, but not the ranks
-        roster.close()
+        pool.close()
 
 
 # The local cluster that `ranks=<int>` uses. Only the latest is kept.

@@ -8,9 +8,11 @@ from typing import Any
 import click
 
 from shardviz.errors import InputError
-from shardviz.runtime import handshake, remote, token_file, wire
-from shardviz.runtime.supervisor import Supervisor
+from shardviz.runtime.driver import remote
+from shardviz.runtime.transport import handshake, token_file
+from shardviz.runtime.transport.channel import watch_link
 from shardviz.runtime.worker import template
+from shardviz.runtime.worker.supervisor import Supervisor
 
 
 @click.command()
@@ -36,7 +38,7 @@ def _serve(address: tuple[str, int], token: str) -> None:
     verdict, detail = channel.receive()
     if verdict == "refused":
         raise InputError(detail)
-    wire.watch_link(channel.socket, detail)
+    watch_link(channel.socket, detail)
     template.preload()
     Supervisor(channel, address, token).serve(agent)
 

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from shardviz.checks import whole
 from shardviz.errors import InputError
 from shardviz.runtime.cluster import Cluster, kept_cluster
-from shardviz.runtime.options import checked_size
-from shardviz.runtime.per_rank import PerRank
-from shardviz.runtime.progress import working
+from shardviz.runtime.driver.arguments import PerRank, checked_size
+from shardviz.runtime.driver.progress import working
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -152,10 +151,10 @@ def _random_state_kept() -> Iterator[None]:
     import numpy as np
     import torch
 
-    cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(cards):
+        with torch.random.fork_rng(gpus):
             yield
     finally:
         random.setstate(python_state)

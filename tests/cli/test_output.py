@@ -88,7 +88,7 @@ BAD = {
     "buckets log.csv --tables log.csv": "is not JSON",
     "buckets log.csv --max-imbalance nan": "not 1 or more",
     "buckets log.csv --fail-on warnings": "is not one of",
-    "buckets log.csv --ranks 0": "1 or more",
+    "buckets log.csv --ranks 0": "from 1 to 65,536",
     "buckets log.csv --html log.csv": "would write over",
     "buckets '*.csv' --html log.csv": "would write over",
     "audit train=log.csv --save log.csv": "would write over",

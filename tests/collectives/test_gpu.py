@@ -1,4 +1,4 @@
-"""CUDA tensors stay on the device, over the cluster's own back end and over NCCL alone."""
+"""CUDA tensors stay on the device, over the cluster's own backend and over NCCL alone."""
 
 import os
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 def nccl_group():
-    """NCCL takes several ranks on one card if each claims a host of its own."""
+    """NCCL takes several ranks on one GPU if each claims a host of its own."""
     os.environ.update(NCCL_HOSTID=f"host{dist.get_rank()}", NCCL_IB_DISABLE="1")
     return dist.new_group(backend="nccl")
 

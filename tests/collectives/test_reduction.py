@@ -32,7 +32,7 @@ def test_every_dtype_gives_the_true_value_and_keeps_its_input(cluster, op):
 
 
 @pytest.mark.parametrize("op", TRUE)
-def test_gathering_then_reducing_agrees_with_the_back_end(cluster, op):
+def test_gathering_then_reducing_agrees_with_the_backend(cluster, op):
     def compare():
         generator = torch.Generator().manual_seed(dist.get_rank())
         for dtype in sorted(NATIVE_DTYPES, key=str):

@@ -1,7 +1,7 @@
 import pytest
 
 import shardviz as sv
-from shardviz.runtime import recovery
+from shardviz.runtime.driver import faults
 from tests.runtime.helpers import rank_sum
 
 
@@ -23,5 +23,5 @@ def cluster(_four_ranks, capsys):
 @pytest.fixture
 def patient(monkeypatch):
     """On a loaded machine a rank can need over a second to come free, and would be replaced."""
-    monkeypatch.setattr(recovery, "TO_BE_FREED", 60)
-    monkeypatch.setattr(recovery, "TO_FAIL_ALIKE", 0)
+    monkeypatch.setattr(faults, "TO_BE_FREED", 60)
+    monkeypatch.setattr(faults, "TO_FAIL_ALIKE", 0)

@@ -79,9 +79,9 @@ class Namespaces(Loopback):
 
     @staticmethod
     def are_possible():
-        trial = "ip link add name hub type bridge && ip link add name one type veth peer name two"
+        probe = "ip link add name hub type bridge && ip link add name one type veth peer name two"
         command = (
-            f"unshare --net --uts --mount sh -c '{trial} && mount --bind /dev/null /etc/hosts'"
+            f"unshare --net --uts --mount sh -c '{probe} && mount --bind /dev/null /etc/hosts'"
         )
         return subprocess.run(command, shell=True, capture_output=True).returncode == 0
 

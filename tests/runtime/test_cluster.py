@@ -94,7 +94,7 @@ def test_ranks_listen_on_loopback_only(cluster):
     sockets = [s for process in processes for s in process.net_connections()]
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
     assert sum(s.status == "LISTEN" for s in sockets) >= 5  # gloo on each rank, and the store
-    assert cluster._crew.roster.listener.address[0] == "127.0.0.1"
+    assert cluster._coordinator.pool.listener.address[0] == "127.0.0.1"
 
 
 def test_calls_from_threads_take_turns(cluster):
@@ -113,16 +113,19 @@ def test_calls_from_threads_take_turns(cluster):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: sv.Cluster(0), "ranks is 0"),
-        (lambda: sv.Cluster(2.5), "ranks is 2.5"),
-        (lambda: sv.Cluster(True), "ranks is True"),
-        (lambda: sv.Cluster("4"), "ranks is '4'"),
-        (lambda: sv.Cluster(10**9), "past the limit"),
-        (lambda: sv.Cluster(60_000), r"60,000 ranks need about [\d,.]+ GB of memory \(60,000 × "),
+        (lambda: sv.Cluster(0), "ranks must be a whole number .*, not 0"),
+        (lambda: sv.Cluster(2.5), "ranks must be a whole number .*, not 2.5"),
+        (lambda: sv.Cluster(True), "ranks must be a whole number .*, not True"),
+        (lambda: sv.Cluster("4"), "ranks must be a whole number .*, not '4'"),
+        (lambda: sv.Cluster(10**9), "to 65,536, not 1000000000. Start a few ranks"),
+        (
+            lambda: sv.Cluster(60_000),
+            r"60,000 ranks need about [\d,.]+ [GT]B of memory \(60,000 × ",
+        ),
         (lambda: sv.Cluster(2, device="gpu"), "Unknown device 'gpu'"),
         (lambda: sv.Cluster(2, timeout=0), "timeout=0"),
         (lambda: sv.Cluster(2, timeout=float("nan")), "timeout=nan"),
-        (lambda: sv.Cluster.listen(2, port=70_000), "port=70000"),
+        (lambda: sv.Cluster.listen(2, port=70_000), "port must be a whole number .*, not 70000"),
         (lambda: sv.Cluster.listen(2, host=""), "host=''"),
         (lambda: sv.Cluster.listen(12, per_machine=8), "12 % 8 = 4"),
     ],
@@ -175,5 +178,5 @@ def test_a_containers_limits_count(files, tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(capacity, "_CGROUP", tmp_path)
     assert capacity.cores() == 1
-    with pytest.raises(sv.InputError, match=r"16 ranks need .* and 0\.1 GB is free"):
+    with pytest.raises(sv.InputError, match=r"16 ranks need .* and 107 MB is free"):
         sv.Cluster(16)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import shardviz as sv
-from shardviz.runtime import recovery
+from shardviz.runtime.driver import faults
 from tests.runtime.helpers import (
     descendants,
     die,
@@ -85,7 +85,7 @@ def test_an_error_shared_by_the_collectives_blames_its_source(cluster, patient):
 
 
 def test_a_mistake_on_every_rank_keeps_their_group(cluster, monkeypatch):
-    monkeypatch.setattr(recovery, "TO_FAIL_ALIKE", 60)
+    monkeypatch.setattr(faults, "TO_FAIL_ALIKE", 60)
     cluster.run(lambda: setattr(sys, "own_group", dist.new_group()))
     error = error_of(cluster, lambda: 1 / 0)
     assert error.rank == 0 and "(so did ranks 1-3)" in str(error)
@@ -170,10 +170,10 @@ def test_a_hang_shows_each_stack_once(cluster, capsys):
     cluster.run(id, hang_holding_the_gil)  # importing this file must not use up the timeout
     cluster.timeout = 2
     error = error_of(cluster, sum_after, hang_holding_the_gil, 2)
-    headline, odd, crowd = str(error).split("\n\n")
+    headline, odd, rest = str(error).split("\n\n")
     assert error.rank == 2 and "timeout=2 " in headline
     assert odd.startswith("Rank 2:") and odd.endswith('system(b"exec sleep 600")')
-    assert crowd.startswith("Ranks 0-1, 3:") and "dist.all_reduce(total)" in crowd
+    assert rest.startswith("Ranks 0-1, 3:") and "dist.all_reduce(total)" in rest
     cluster.timeout = None
     assert cluster.run(rank_sum) == [6] * 4
     assert "state is gone" in capsys.readouterr().err
@@ -220,7 +220,7 @@ def test_a_programs_own_signal_handler_is_left_alone(cluster):
 
 
 @pytest.mark.parametrize("victim", [os.getpid, os.getppid])
-def test_a_death_between_calls_is_mended(cluster, capsys, victim):
+def test_a_death_between_calls_is_repaired(cluster, capsys, victim):
     ranks = cluster.run(os.getpid)
     os.kill(cluster.run(victim)[3], signal.SIGKILL)
     eventually(lambda: cluster.status().ranks["state"][3] != "ready")

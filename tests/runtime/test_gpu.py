@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import shardviz as sv
-from shardviz.runtime import world
-from shardviz.runtime.crew import choose_backend
+from shardviz.runtime.driver.coordinator import choose_backend
+from shardviz.runtime.worker import process_group
 from tests.runtime.helpers import die, fail, hang
 
 
@@ -23,22 +23,22 @@ def test_cuda_without_a_gpu_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("device", "cards", "backend"),
+    ("device", "uuids", "backend"),
     [("cuda", "ab", "nccl"), ("cuda", "a", "nccl"), ("cuda", "aba", "gloo"), ("cpu", "a", "gloo")],
 )
-def test_nccl_needs_a_card_for_each_rank(device, cards, backend):
-    assert choose_backend(device, list(cards)) == backend
+def test_nccl_needs_a_gpu_for_each_rank(device, uuids, backend):
+    assert choose_backend(device, list(uuids)) == backend
 
 
 def pose_as_own_machine():
-    """NCCL then accepts several ranks on one card, and joins them through sockets."""
+    """NCCL then accepts several ranks on one GPU, and joins them through sockets."""
     os.environ.update(NCCL_HOSTID=f"host{dist.get_rank()}", NCCL_IB_DISABLE="1")
-    world.leave()  # the next call forms a new group
+    process_group.leave()  # the next call forms a new group
 
 
 @pytest.fixture(scope="module")
-def _one_card():
-    """Four ranks on one card, started by a process that has used CUDA itself."""
+def _one_gpu():
+    """Four ranks on one GPU, started by a process that has used CUDA itself."""
     torch.ones(1, device="cuda")
     with pytest.MonkeyPatch.context() as patch:
         first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
@@ -49,14 +49,14 @@ def _one_card():
 
 
 @pytest.fixture(params=["gloo", "nccl"])
-def gpus(request, _one_card):
-    _one_card.timeout = 200
-    _one_card.restart()
+def gpus(request, _one_gpu):
+    _one_gpu.timeout = 200
+    _one_gpu.restart()
     if request.param == "nccl":
-        _one_card.run(pose_as_own_machine)
-    _one_card.run(int)
-    assert _one_card.backend == request.param
-    return _one_card
+        _one_gpu.run(pose_as_own_machine)
+    _one_gpu.run(int)
+    assert _one_gpu.backend == request.param
+    return _one_gpu
 
 
 def sum_on_gpu(fault=int):
@@ -68,7 +68,7 @@ def sum_on_gpu(fault=int):
 
 
 @pytest.mark.gpu
-def test_collectives_keep_tensors_on_the_card(gpus):
+def test_collectives_keep_tensors_on_the_gpu(gpus):
     def work():
         mine = torch.full((dist.get_rank() + 1,), 2, dtype=torch.int16, device="cuda")
         results = [
@@ -83,13 +83,13 @@ def test_collectives_keep_tensors_on_the_card(gpus):
 
 
 @pytest.mark.gpu
-def test_a_cuda_tensor_arrives_on_the_ranks_card_and_returns_to_the_cpu(gpus):
+def test_a_cuda_tensor_arrives_on_the_ranks_gpu_and_returns_to_the_cpu(gpus):
     back = gpus.run(lambda tensor: (tensor.is_cuda, tensor + 1), torch.ones(3, device="cuda"))
     assert [(on_gpu, t.is_cuda, t.tolist()) for on_gpu, t in back] == [(True, False, [2] * 3)] * 4
 
 
 @pytest.mark.gpu
-def test_analyses_run_on_the_card_and_give_the_cpus_numbers(gpus, cluster):
+def test_analyses_run_on_the_gpu_and_give_the_cpus_numbers(gpus, cluster):
     log, tables = sv.datasets.click_log(20_000), sv.datasets.click_tables()
     edges, _ = sv.datasets.community_graph()
     move = sv.axes.reshard_plan((64, 64), ("x", None), (None, "x"), mesh={"x": 4})
@@ -108,7 +108,7 @@ def test_analyses_run_on_the_card_and_give_the_cpus_numbers(gpus, cluster):
 
 
 @pytest.mark.gpu
-def test_status_shows_the_cards(gpus):
+def test_status_shows_the_gpus(gpus):
     assert gpus.run(sum_on_gpu) == [6] * 4
     status = gpus.status()
     assert set(status.ranks["device"]) == {"cuda:0"} and (status.ranks["gpu_memory"] > 0).all()

@@ -149,7 +149,7 @@ def test_classes_from_the_magic_can_be_pickled_on_the_ranks(kernel):
     [
         ("%%ranks clustr\n1", "InputError: Unknown variable 'clustr'. Did you mean 'cluster'"),
         ("%%ranks total\n1", "InputError: total is a function"),
-        ("%%ranks -1\n1", "InputError: The number of ranks is -1"),
+        ("%%ranks -1\n1", "InputError: The number of ranks must be a whole number"),
         ("%%ranks cluster\ntotal()", "Only the notebook has total. Add `--send total`"),
         ("%%ranks cluster --send nothing\n1", "InputError: Unknown variable 'nothing'"),
         ("%%ranks cluster --fetch nothing\n1", "InputError: Unknown variable on the ranks"),

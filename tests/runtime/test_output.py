@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardviz as sv
-from shardviz.runtime import progress, set_progress, transcript, working
+from shardviz.runtime import set_progress, working
+from shardviz.runtime.driver import progress, transcript
 from tests.runtime.helpers import eventually, fail
 
 

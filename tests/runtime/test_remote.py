@@ -18,7 +18,8 @@ import psutil
 import pytest
 
 import shardviz as sv
-from shardviz.runtime import handshake, listener, remote
+from shardviz.runtime.driver import remote
+from shardviz.runtime.transport import handshake
 from tests.runtime.helpers import descendants, die, eventually, fail, rank_sum, running, sum_after
 from tests.runtime.machines import machines
 
@@ -40,7 +41,7 @@ def listening(monkeypatch):
 
 
 def address_of(cluster):
-    return cluster._crew.roster.listener.address
+    return cluster._coordinator.pool.listener.address
 
 
 def join(cluster, **env):
@@ -228,7 +229,7 @@ def framed(value):
 def test_nothing_is_unpickled_from_a_caller_without_the_token(listening, home, proof):
     with socket.create_connection(address_of(listening)) as caller:
         caller.sendall(proof + framed(Marker(home / "unpickled")))
-        eventually(lambda: listening._crew.roster.listener.turned_away)
+        eventually(lambda: listening._coordinator.pool.listener.turned_away)
     assert not (home / "unpickled").exists()
     with pytest.raises(sv.RankError, match="turned away for want of the token: 1"):
         listening.wait(timeout=0.01)
@@ -250,10 +251,10 @@ def test_nothing_is_unpickled_from_a_notebook_without_the_token(home):
 
 def test_silent_callers_hold_up_no_ranks(cluster, monkeypatch):
     monkeypatch.setattr(handshake, "PATIENCE", 3600)
-    monkeypatch.setattr(listener, "MAX_STRANGERS", 4)
+    monkeypatch.setattr(handshake, "MAX_STRANGERS", 4)
     with contextlib.ExitStack() as stack:
         for _ in range(20):
             stack.enter_context(socket.create_connection(address_of(cluster)))
         cluster.restart()
         assert cluster.run(rank_sum) == [6] * 4
-        eventually(lambda: cluster._crew.roster.listener.turned_away >= 12)
+        eventually(lambda: cluster._coordinator.pool.listener.turned_away >= 12)

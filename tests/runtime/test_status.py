@@ -8,7 +8,7 @@ import pytest
 import shardviz as sv
 from shardviz.display import Panel
 from shardviz.report import Origin
-from shardviz.runtime.status import Status
+from shardviz.runtime.driver.status import Status, StatusFacts
 from tests.runtime.helpers import die, eventually, sum_after
 
 
@@ -25,7 +25,7 @@ def large_status(size, host="node-{}"):
             "state": np.where(ranks == size - 1, "stopped", "ready"),
         }
     )
-    return Status({"advice": ""}, {"ranks": frame}, Origin(True, size, "nccl", "cuda"))
+    return Status(StatusFacts(""), {"ranks": frame}, Origin(True, size, "nccl", "cuda"))
 
 
 def test_status_measures_each_rank(cluster):

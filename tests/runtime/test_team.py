@@ -29,7 +29,7 @@ def test_the_size_comes_from_ranks_or_the_input_and_nothing_starts():
         (lambda: team_for(3, sv.PerRank([1, 2])), "2 items, but there are 3 ranks"),
         (lambda: team_for(None, sv.PerRank([1]), sv.PerRank([1, 2])), "2 items"),
         (lambda: team_for("4"), "ranks='4'"),
-        (lambda: team_for(0), "ranks is 0"),
+        (lambda: team_for(0), "ranks must be a whole number .*, not 0"),
         (lambda: team_for(dist.GroupMember.NON_GROUP_MEMBER), "outside the group"),
         (lambda: sv.PerRank([]), "no items"),
         (lambda: sv.PerRank("a.csv"), "one str"),
@@ -46,8 +46,8 @@ def test_shares_reach_their_ranks(cluster):
         return group.rank(), share, extra
 
     team = team_for(cluster)
-    dealt = team.deal("abcdefgh", lambda data, rank, size: data[rank::size])
-    assert team.run(work, dealt, 0) == [(0, "ae", 0), (1, "bf", 0), (2, "cg", 0), (3, "dh", 0)]
+    shares = team.deal("abcdefgh", lambda data, rank, size: data[rank::size])
+    assert team.run(work, shares, 0) == [(0, "ae", 0), (1, "bf", 0), (2, "cg", 0), (3, "dh", 0)]
     assert team.deal(sv.PerRank([4, 5, 6, 7]), fail) == [4, 5, 6, 7]
 
 

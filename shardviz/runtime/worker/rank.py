@@ -12,11 +12,13 @@ import traceback
 from typing import Any
 
 from shardviz.errors import InputError, RankError
-from shardviz.runtime import capacity, handshake, progress, world
-from shardviz.runtime.capture import Capture
-from shardviz.runtime.messages import Failure, Place, Raised, Reply, Update
-from shardviz.runtime.packing import Parcel, pack, unpack
-from shardviz.runtime.wire import Channel
+from shardviz.runtime import capacity
+from shardviz.runtime.transport import handshake
+from shardviz.runtime.transport.channel import Channel
+from shardviz.runtime.transport.messages import Failure, Raised, RankInfo, Reply, Update
+from shardviz.runtime.transport.serialization import Payload, pack, unpack
+from shardviz.runtime.worker import process_group
+from shardviz.runtime.worker.output import Capture, done_here, set_progress
 
 _UPDATE_EVERY = 0.25  # seconds
 _PR_SET_PDEATHSIG = 1
@@ -33,29 +35,29 @@ _PEER_IS_GONE = (
 )
 
 
-def serve(address: tuple[str, int], token: str, place: Place, stack_file: int) -> None:
+def serve(address: tuple[str, int], token: str, info: RankInfo, stack_file: int) -> None:
     """Be this rank. SIGUSR1 writes its stack to `stack_file`, even while C code holds the GIL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=True)
     faulthandler.enable(2, all_threads=False)
-    _settle_in(place)
-    hello = {"role": "rank", "rank": place.rank, "life": place.life, "pid": os.getpid()}
+    _settle_in(info)
+    hello = {"role": "rank", "rank": info.rank, "generation": info.generation, "pid": os.getpid()}
     _Worker(handshake.connect(address, token, hello)).serve()
 
 
-def _settle_in(place: Place) -> None:
+def _settle_in(info: RankInfo) -> None:
     import numpy as np
     import pyarrow
     import torch
 
     os.environ.update(
-        RANK=str(place.rank),
-        WORLD_SIZE=str(place.size),
-        LOCAL_RANK=str(place.local_rank),
-        LOCAL_WORLD_SIZE=str(place.local_size),
+        RANK=str(info.rank),
+        WORLD_SIZE=str(info.size),
+        LOCAL_RANK=str(info.local_rank),
+        LOCAL_WORLD_SIZE=str(info.local_size),
     )
-    threads = max(1, capacity.cores() // place.local_size)
+    threads = max(1, capacity.cores() // info.local_size)
     torch.set_num_threads(threads)
     pyarrow.set_cpu_count(threads)
     # Forked ranks would all draw the same "random" numbers.
@@ -70,7 +72,7 @@ class _Worker:
         self._sending = threading.Lock()
         self._in_call = False
         self._interruptible = False
-        world.address = channel.socket.getsockname()[0]
+        process_group.address = channel.socket.getsockname()[0]
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
@@ -81,28 +83,30 @@ class _Worker:
         except ConnectionError:
             return
 
-    def _answer(self, kind: str, parcels: list[Parcel]) -> None:
+    def _answer(self, kind: str, payloads: list[Payload]) -> None:
         value, failure = None, None
         if kind == "leave":
-            world.leave()
+            process_group.leave()
         else:
-            progress.set_progress(0.0)
+            set_progress(0.0)
             self._in_call = True
             try:
-                value = self._call(parcels)
+                value = self._call(payloads)
             except BaseException as error:
                 failure = _describe(error)
         with self._sending:
             self._in_call = False
             printed = self._capture.take_rest()
             self._channel.send(
-                Reply(value, failure, printed, world.is_joined(), world.gpu_memory())
+                Reply(
+                    value, failure, printed, process_group.is_joined(), process_group.gpu_memory()
+                )
             )
 
-    def _call(self, parcels: list[Parcel]) -> Parcel:
+    def _call(self, payloads: list[Payload]) -> Payload:
         try:
             self._interruptible = True
-            (function, args), *own = map(unpack, parcels)
+            (function, args), *own = map(unpack, payloads)
             return pack(function(*own, *args))
         finally:
             self._interruptible = False
@@ -122,7 +126,7 @@ class _Worker:
         os._exit(1)
 
     def _send_update(self) -> None:
-        update = Update(self._capture.take_lines(), progress.done_here())
+        update = Update(self._capture.take_lines(), done_here())
         if update.printed or update.done:
             try:
                 self._channel.send(update)
@@ -158,5 +162,5 @@ def _is_follow_on(error: BaseException) -> bool:
 
 def serve_from_stdin() -> None:
     """The start of a rank that is a fresh process. Its token must not be in a command line."""
-    (host, port), token, place, stack_file, sys.path[:] = json.loads(sys.stdin.readline())
-    serve((host, port), token, Place(*place), stack_file)
+    (host, port), token, info, stack_file, sys.path[:] = json.loads(sys.stdin.readline())
+    serve((host, port), token, RankInfo(*info), stack_file)

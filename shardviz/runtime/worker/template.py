@@ -16,8 +16,8 @@ import sys
 import threading
 from typing import Any
 
-from shardviz.runtime import handshake, process
-from shardviz.runtime.supervisor import Supervisor
+from shardviz.runtime.transport import handshake
+from shardviz.runtime.worker.supervisor import Supervisor, fork, forks
 
 # These keep the libraries from starting threads as they load, which a fork would not carry over.
 SINGLE_THREADED = {
@@ -45,7 +45,7 @@ KERNELS = ("shardviz.buckets.kernels", "shardviz.splits.kernels")
 
 def preload() -> None:
     """Load what ranks will share. What fails here fails again, and is seen, where it is used."""
-    if not process.forks():
+    if not forks():
         return
     os.environ.update(SINGLE_THREADED)
     gc.disable()  # loading makes no garbage worth the search
@@ -69,7 +69,7 @@ def main(notebook: int) -> None:
                 continue
             if not (line := requests.readline()):
                 break
-            process.fork(functools.partial(_supervise, json.loads(line), os.getpid()))
+            fork(functools.partial(_supervise, json.loads(line), os.getpid()))
     os._exit(0)  # unloading torch takes a second
 
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import xxhash
 
 from shardviz.errors import InputError, unknown
-from shardviz.runtime.packing import pack
+from shardviz.runtime.transport.serialization import pack
 from shardviz.text import name_ranks
 
 _LONGEST = 4000  # characters of a value's text
 
 
-class Shown(NamedTuple):
+class CellValue(NamedTuple):
     """A cell's value as text. Where the text leaves something out, `digest` covers all of it."""
 
     text: str
@@ -58,7 +58,7 @@ def found(name: str, values: list[Any]) -> list[Any]:
     return values
 
 
-def run_cell(source: str, file: str) -> Shown | None:
+def run_cell(source: str, file: str) -> CellValue | None:
     """Run a cell as IPython would, and show its last expression unless that is None."""
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     tree = ast.parse(source, file)
@@ -76,20 +76,20 @@ def _ends_in_semicolon(source: str, last: ast.stmt) -> bool:
     return line[last.end_col_offset :].lstrip().startswith(b";")
 
 
-def _shown(value: Any) -> Shown:
+def _shown(value: Any) -> CellValue:
     text = repr(value)
     if len(text) > _LONGEST:
-        return Shown(f"{text[:_LONGEST]}… ({len(text):,} characters)", _digest([text, value]))
-    return Shown(text, _digest(value) if "..." in text else "")
+        return CellValue(f"{text[:_LONGEST]}… ({len(text):,} characters)", _digest([text, value]))
+    return CellValue(text, _digest(value) if "..." in text else "")
 
 
 def _digest(value: Any) -> str:
     """Large tensors print only their corners, and must not be folded on those alone."""
     digest = xxhash.xxh3_128()
     try:
-        parcel = pack(value)
+        payload = pack(value)
     except Exception:  # then its text is all that there is to go by
         return ""
-    for buffer in parcel:
+    for buffer in payload:
         digest.update(buffer.raw())
     return digest.hexdigest()

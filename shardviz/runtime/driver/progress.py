@@ -10,21 +10,11 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from shardviz.runtime.worker.output import done_here, set_progress
+
 DELAY = 1.0  # seconds before a bar appears
 _REDRAW = 0.2
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-
-_done_here = 0.0
-
-
-def set_progress(done: float) -> None:
-    """On a rank, or inside `working`: say what share of the work is done, from 0 to 1."""
-    global _done_here
-    _done_here = min(max(float(done), 0.0), 1.0)
-
-
-def done_here() -> float:
-    return _done_here
 
 
 class Progress:

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardviz.runtime.packing import pack, unpack
+from shardviz.runtime.transport.serialization import pack, unpack
 
 DTYPES = [torch.bool, torch.int16, torch.int64, torch.bfloat16, torch.float64, torch.complex64]
 
@@ -60,9 +60,9 @@ def test_a_tensor_that_has_arrived_is_an_ordinary_one(cluster, size):
 
 def test_packing_copies_no_memory_and_sends_only_a_views_elements():
     whole = torch.arange(1_000_000)
-    parcel = pack({"part": whole[1000:2000], "array": whole.numpy()})
-    assert [buffer.raw().nbytes for buffer in parcel[1:]] == [8000, 8_000_000]
-    rebuilt = unpack(parcel)
+    payload = pack({"part": whole[1000:2000], "array": whole.numpy()})
+    assert [buffer.raw().nbytes for buffer in payload[1:]] == [8000, 8_000_000]
+    rebuilt = unpack(payload)
     assert rebuilt["part"].data_ptr() == whole[1000:].data_ptr()
     assert np.shares_memory(rebuilt["array"], whole.numpy())
 

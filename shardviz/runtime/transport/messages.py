@@ -1,26 +1,26 @@
 """What the notebook, the supervisors and the ranks say to each other.
 
-The notebook sends a rank `("call", parcels)` or `("leave", None)`, and gets one `Reply` to each.
-It sends a supervisor `("start", places)`, or ranks to "interrupt" or "kill", or whose "stacks" or
+The notebook sends a rank `("call", payloads)` or `("leave", None)`, and gets one `Reply` to each.
+It sends a supervisor `("start", infos)`, or ranks to "interrupt" or "kill", or whose "stacks" or
 "memory" it wants.
 """
 
 from typing import NamedTuple
 
-from shardviz.runtime.packing import Parcel
+from shardviz.runtime.transport.serialization import Payload
 
 # File, line number, function, and the line's text if the rank could read it.
 Frame = tuple[str, int, str, str]
 
 
-class Place(NamedTuple):
-    """Where a rank stands in the world. `life` tells it from earlier ranks of the same number."""
+class RankInfo(NamedTuple):
+    """A rank's place in the world. `generation` tells it from earlier ranks of the same number."""
 
     rank: int
     size: int
     local_rank: int
     local_size: int
-    life: int
+    generation: int
 
 
 class Raised(NamedTuple):
@@ -41,7 +41,7 @@ class Failure(NamedTuple):
 class Reply(NamedTuple):
     """The end of a call on one rank."""
 
-    value: Parcel | None
+    value: Payload | None
     failure: Failure | None
     printed: str
     in_group: bool
@@ -59,9 +59,9 @@ class Exit(NamedTuple):
     """From a supervisor: a rank's process has ended. A negative code is a signal."""
 
     rank: int
-    life: int
+    generation: int
     code: int
-    last_words: str
+    last_output: str
 
 
 class Stacks(NamedTuple):

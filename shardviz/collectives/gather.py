@@ -1,4 +1,4 @@
-"""The round that opens every public collective.
+"""Gathering and broadcasting values, by way of the round that opens every public collective.
 
 Each rank sends all others an envelope of one fixed size: which call it is in, whether it could
 encode its value, and its message's length. A short message rides inside. As the size never
@@ -9,6 +9,7 @@ import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,42 @@ from shardviz.text import name_ranks
 
 HEADER = struct.Struct("<IIqq")  # checksum of the call, failed, length, length of the structure
 MOST_LISTED = 4
+
+
+def all_gather(value: Any, group: Group = None, *, allow_pickle: bool = False) -> list[Any]:
+    """Every rank's value, as a list by rank, on every rank.
+
+    >>> sv.collectives.all_gather({"name": "日本語", "rows": 2**70})
+    [{'name': '日本語', 'rows': 1180591620717411303424}]
+
+    Values are tensors and arrays (dtypes and shapes may differ by rank), numbers, `str`, `bytes`,
+    `None`, and lists, tuples and dicts of these. Other objects need `allow_pickle=True` on every
+    rank, which lets each rank run code on the others.
+    """
+    call = f"all_gather(allow_pickle={bool(allow_pickle)})"
+    return gather_values(call, lambda: value, group, allow_pickle)
+
+
+def broadcast(
+    value: Any = None, src: int = 0, group: Group = None, *, allow_pickle: bool = False
+) -> Any:
+    """The value of rank `src`, on every rank.
+
+    >>> sv.collectives.broadcast(0.1)
+    0.1
+
+    `src` counts within `group`. Only that rank needs a value, of any kind that `all_gather` takes.
+    """
+    rank, size = rank_and_size(group)
+    is_rank = isinstance(src, Integral) and 0 <= src < size
+
+    def contribution() -> Any:
+        if not is_rank:
+            raise InputError(f"src={src!r} is not a rank of the group. Choose 0 to {size - 1}.")
+        return value if rank == src else ""  # an empty string takes no bytes
+
+    call = f"broadcast(src={src}, allow_pickle={bool(allow_pickle)})"
+    return gather_values(call, contribution, group, allow_pickle)[src]
 
 
 def gather_values(

@@ -1,20 +1,22 @@
 """The report of a cluster: each rank's host, device, memory and state."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import pandas as pd
 
 from shardviz.report import Finding, Invocation, Origin, Report
-from shardviz.runtime.crew import Crew
-from shardviz.runtime.roster import Seat
+from shardviz.runtime.driver.coordinator import Coordinator
+from shardviz.runtime.driver.pool import Slot
 from shardviz.text import counted, name_ranks
 
-if TYPE_CHECKING:
-    from shardviz.runtime.cluster import Cluster
+
+@dataclass(frozen=True)
+class StatusFacts:
+    advice: str  # how to start the missing ranks; empty if there are none
 
 
-class Status(Report):
+class Status(Report[StatusFacts]):
     """A cluster at one moment. `rerun()` looks again.
 
     >>> with sv.Cluster(2) as cluster:
@@ -28,7 +30,8 @@ class Status(Report):
     """
 
     kind = "cluster"
-    view = "shardviz.runtime.view:ClusterView"
+    view = "shardviz.runtime.notebook.cluster_view:ClusterView"
+    facts_type = StatusFacts
 
     @property
     def ranks(self) -> pd.DataFrame:
@@ -59,7 +62,7 @@ class Status(Report):
 
     def _findings(self) -> Iterator[Finding]:
         if missing := self._in_state("missing"):
-            message = f"Missing: {name_ranks(missing)}. {self._facts['advice']}"
+            message = f"Missing: {name_ranks(missing)}. {self.facts.advice}"
             yield Finding("ranks-missing", "warning", message)
         if stopped := self._in_state("stopped"):
             message = f"The next call starts {name_ranks(stopped)}, with no variables."
@@ -73,32 +76,34 @@ class Status(Report):
             )
 
 
-def survey(cluster: "Cluster", crew: Crew, *, is_idle: bool) -> Status:
-    """Only an idle cluster's supervisors can be asked for their ranks' memory."""
-    memory = crew.measure_memory() if is_idle else {}
+def read_status(
+    coordinator: Coordinator, again: Callable[[], Status], *, is_closed: bool, is_idle: bool
+) -> Status:
+    """`again` is what `rerun()` calls. Only an idle cluster can be asked for its ranks' memory."""
+    memory = coordinator.measure_memory() if is_idle else {}
 
-    def state(seat: Seat) -> str:
-        if cluster.closed:
+    def state(slot: Slot) -> str:
+        if is_closed:
             return "closed"
-        if seat.supervisor is None:
+        if slot.supervisor is None:
             return "missing"
-        if seat.channel is None:
+        if slot.channel is None:
             return "stopped"
         return "ready" if is_idle else "busy"
 
-    seats = crew.roster.seats
+    slots = coordinator.pool.slots
     frame = pd.DataFrame(
         {
-            "rank": [seat.rank for seat in seats],
-            "host": [seat.host for seat in seats],
-            "pid": pd.array([seat.pid if seat.channel else None for seat in seats], "Int64"),
-            "device": [seat.device or crew.device for seat in seats],
-            "memory": pd.array([memory.get(seat.rank) for seat in seats], "Int64"),
-            "gpu_memory": pd.array([s.gpu_memory if s.channel else None for s in seats], "Int64"),
-            "state": [state(seat) for seat in seats],
+            "rank": [slot.rank for slot in slots],
+            "host": [slot.host for slot in slots],
+            "pid": pd.array([slot.pid if slot.channel else None for slot in slots], "Int64"),
+            "device": [slot.device or coordinator.device for slot in slots],
+            "memory": pd.array([memory.get(slot.rank) for slot in slots], "Int64"),
+            "gpu_memory": pd.array([s.gpu_memory if s.channel else None for s in slots], "Int64"),
+            "state": [state(slot) for slot in slots],
         }
     )
     missing = int((frame["state"] == "missing").sum())
-    advice = crew.roster.explain_absence() if missing else ""
-    origin = Origin(True, len(seats) - missing, crew.backend, crew.device)
-    return Status({"advice": advice}, {"ranks": frame}, origin, Invocation(cluster.status, {}))
+    facts = StatusFacts(coordinator.pool.explain_absence() if missing else "")
+    origin = Origin(True, len(slots) - missing, coordinator.backend, coordinator.device)
+    return Status(facts, {"ranks": frame}, origin, Invocation(again, {}))

@@ -1,4 +1,4 @@
-"""What the ranks print, shown in the calling cell: by rank, equal lines folded, floods cut."""
+"""What the ranks print, in the calling cell: by rank, equal lines folded, floods shortened."""
 
 import itertools
 import time
@@ -39,7 +39,7 @@ class Transcript:
                 self._tails.setdefault(rank, deque(maxlen=_TAIL)).append(line)
 
     def _release_tail(self, rank: int, keep: int) -> None:
-        """Say how much of a flood was cut, and queue the last `keep` lines of it."""
+        """Say how much of a flood was left out, and queue the last `keep` lines of it."""
         if over := self._over.pop(rank, 0):
             tail = list(self._tails.pop(rank))[_TAIL - keep if over >= _TAIL else 0 :][:keep]
             gap = [f"… {over - len(tail):,} lines left out"] if over > len(tail) else []
@@ -70,9 +70,9 @@ def _lines(text: str) -> list[str]:
     final = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")[:-1])
     lines = []
     for line, run in itertools.groupby(final):
-        cut = line if len(line) <= _WIDTH else f"{line[:_WIDTH]}… ({len(line):,} characters)"
+        shown = line if len(line) <= _WIDTH else f"{line[:_WIDTH]}… ({len(line):,} characters)"
         count = sum(1 for _ in run)
-        lines += [cut] * count if count <= 3 else [f"{cut} (×{count:,})"]
+        lines += [shown] * count if count <= 3 else [f"{shown} (×{count:,})"]
     return lines
 
 

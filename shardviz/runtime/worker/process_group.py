@@ -13,7 +13,6 @@ from typing import Any
 import psutil
 
 from shardviz.errors import InputError
-from shardviz.runtime import packing
 
 # The notebook keeps time for every call, so the group itself must never give up first.
 _NEVER = datetime.timedelta(days=20)
@@ -37,10 +36,9 @@ def claim_device(kind: str) -> tuple[str, str]:
         )
     index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
     torch.cuda.set_device(index)
-    packing.arrival_device = f"cuda:{index}"
     collectives.use_device(f"cuda:{index}")
-    card = torch.cuda.get_device_properties(index).uuid
-    return f"cuda:{index}", f"{os.environ.get('NCCL_HOSTID', '')}/{card}"
+    uuid = torch.cuda.get_device_properties(index).uuid
+    return f"cuda:{index}", f"{os.environ.get('NCCL_HOSTID', '')}/{uuid}"
 
 
 def host_store() -> tuple[str, int]:
@@ -64,8 +62,9 @@ def host_store() -> tuple[str, int]:
 
 def join(store_address: tuple[str, int], backend: str, is_local: bool) -> None:
     """Join a new default group. Every rank must call this."""
-    import torch
     import torch.distributed as dist
+
+    from shardviz.collectives.groups import rank_device
 
     _choose_interface(is_local)
     store = _hosted_store or dist.TCPStore(*store_address, timeout=_NEVER)
@@ -76,7 +75,7 @@ def join(store_address: tuple[str, int], backend: str, is_local: bool) -> None:
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=_NEVER,
-        device_id=torch.device(packing.arrival_device) if backend == "nccl" else None,
+        device_id=rank_device() if backend == "nccl" else None,
     )
     sys.excepthook = excepthook
 
@@ -112,10 +111,12 @@ def is_joined() -> bool:
 
 
 def gpu_memory() -> int | None:
-    """The bytes that torch has reserved on this rank's card, if it has one."""
+    """The bytes that torch has reserved on this rank's GPU, if it has one."""
     import torch
 
-    return None if packing.arrival_device == "cpu" else torch.cuda.memory_reserved()
+    from shardviz.collectives.groups import rank_device
+
+    return None if rank_device().type == "cpu" else torch.cuda.memory_reserved()
 
 
 def follow(directory: str, path: list[str]) -> None:

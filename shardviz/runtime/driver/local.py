@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from shardviz.errors import RankError
-from shardviz.runtime import capacity, capture, process
-from shardviz.runtime.roster import Roster
-from shardviz.runtime.wire import Channel
+from shardviz.runtime import capacity
+from shardviz.runtime.driver.pool import RankPool
+from shardviz.runtime.transport.channel import Channel
+from shardviz.runtime.worker import output, supervisor
 
 _MAIN = "from shardviz.runtime.worker import template; template.main({notebook})"
 
@@ -23,9 +24,9 @@ class _Template:
 
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.log = capture.nameless_file()
+        self.log = output.nameless_file()
         # A stray numpy.py in the user's folder must break nothing, but this very shardviz be found.
-        home = str(Path(__file__).parents[2])
+        home = str(Path(__file__).parents[3])
         path = [entry for entry in import_path() if entry == home or entry != os.getcwd()]
         path.append(home)
         self.process = subprocess.Popen(
@@ -64,8 +65,8 @@ def import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
-class LocalRoster(Roster):
-    """All seats under one supervisor on this machine, reached over loopback."""
+class LocalPool(RankPool):
+    """All slots under one supervisor on this machine, reached over loopback."""
 
     is_local = True
 
@@ -73,12 +74,12 @@ class LocalRoster(Roster):
         if device == "cuda":
             capacity.check_gpus(size)
         has_template = _template is not None and _template.is_running
-        capacity.check_memory(size, device, forked=process.forks(), has_template=has_template)
+        capacity.check_memory(size, device, forked=supervisor.forks(), has_template=has_template)
         capacity.allow_descriptors(4096 + 2 * size)
         super().__init__(size, "127.0.0.1", 0)
         self._asked: _Template | None = None
 
-    def summon(self) -> None:
+    def request_supervisors(self) -> None:
         global _template
         with _template_lock:
             if _template is not None and not _template.is_running:
@@ -98,14 +99,14 @@ class LocalRoster(Roster):
 
     def explain_absence(self) -> str:
         log = self._asked.log if self._asked else None
-        printed = capture.tail(log.fileno()).strip() if log and not log.closed else ""
+        printed = output.tail(log.fileno()).strip() if log and not log.closed else ""
         said = f" It printed:\n{printed}" if printed else ""
         return f"The process that starts them has ended or is stuck.{said}"
 
-    def seat_supervisor(self, channel: Channel, hello: dict[str, Any]) -> None:
+    def add_supervisor(self, channel: Channel, hello: dict[str, Any]) -> None:
         if not self.absent:  # asked for twice, by a start that was interrupted and a later one
             channel.close()
             return
-        for seat in self.seats:
-            seat.host, seat.local_rank, seat.local_size = "localhost", seat.rank, len(self.seats)
-            seat.supervisor = channel
+        for slot in self.slots:
+            slot.host, slot.local_rank, slot.local_size = "localhost", slot.rank, len(self.slots)
+            slot.supervisor = channel

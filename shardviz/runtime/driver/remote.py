@@ -8,9 +8,10 @@ from typing import Any
 
 import shardviz
 from shardviz.errors import InputError
-from shardviz.runtime import capacity, token_file, wire
-from shardviz.runtime.roster import Roster, Seat
-from shardviz.runtime.wire import Channel
+from shardviz.runtime import capacity
+from shardviz.runtime.driver.pool import RankPool, Slot
+from shardviz.runtime.transport import token_file
+from shardviz.runtime.transport.channel import Channel, watch_link
 from shardviz.text import name_ranks
 
 LINK_TIMEOUT = 15  # seconds of silence after which either side gives the other up
@@ -25,15 +26,15 @@ def versions() -> dict[str, str]:
     }
 
 
-class RemoteRoster(Roster):
-    """Gives each torchrun that calls in as many free seats as it has processes."""
+class RemotePool(RankPool):
+    """Gives each torchrun that calls in as many free slots as it has processes."""
 
     is_local = False
 
     def __init__(self, size: int, host: str, port: int, device: str, per_machine: int) -> None:
         self._host, self._device, self._per_machine = host, device, per_machine
-        self._blocks: dict[str, list[Seat]] = {}  # by torchrun
-        self._spares: list[tuple[Channel, dict[str, Any]]] = []  # waiting for seats to come free
+        self._blocks: dict[str, list[Slot]] = {}  # by torchrun
+        self._spares: list[tuple[Channel, dict[str, Any]]] = []  # waiting for slots to come free
         self._refusals: list[str] = []
         self._announced: set[str] = set()
         self._versions = versions()
@@ -63,7 +64,7 @@ class RemoteRoster(Roster):
 
     @property
     def _machines(self) -> int:
-        return len(self.seats) // self._per_machine
+        return len(self.slots) // self._per_machine
 
     def instructions(self) -> str:
         where = "one machine" if self._machines == 1 else f"each of {self._machines} machines"
@@ -80,12 +81,12 @@ class RemoteRoster(Roster):
             f"or, under Slurm:\n\n    {self.slurm_command}\n\n{reach}{token}"
         )
 
-    def summon(self) -> None:
+    def request_supervisors(self) -> None:
         """Only the user can."""
 
     def check_arrivals(self) -> None:
         with self._lock:
-            self._seat_spares()
+            self._assign_spares()
             refusals, self._refusals = self._refusals, []
         if refusals:
             raise InputError(" ".join(dict.fromkeys(refusals)))
@@ -93,14 +94,14 @@ class RemoteRoster(Roster):
     def take_news(self) -> str:
         with self._lock:
             whole = {
-                agent: seats
-                for agent, seats in self._blocks.items()
-                if agent not in self._announced and all(seat.supervisor for seat in seats)
+                agent: slots
+                for agent, slots in self._blocks.items()
+                if agent not in self._announced and all(slot.supervisor for slot in slots)
             }
         self._announced.update(whole)
         return "".join(
-            f"{seats[0].host} has joined as {name_ranks(seat.rank for seat in seats)}.\n"
-            for seats in whole.values()
+            f"{slots[0].host} has joined as {name_ranks(slot.rank for slot in slots)}.\n"
+            for slots in whole.values()
         )
 
     def explain_absence(self) -> str:
@@ -111,16 +112,16 @@ class RemoteRoster(Roster):
             notes.append(f"{host} offers {size} ranks, which is more than were free.")
         return " ".join(notes)
 
-    def seat_supervisor(self, channel: Channel, hello: dict[str, Any]) -> None:
+    def add_supervisor(self, channel: Channel, hello: dict[str, Any]) -> None:
         if reason := self._objection(hello):
             self._refusals.append(reason)
             channel.send(("refused", reason))
             channel.close()
             return
-        wire.watch_link(channel.socket, LINK_TIMEOUT)
+        watch_link(channel.socket, LINK_TIMEOUT)
         channel.send(("welcome", LINK_TIMEOUT))
         self._spares.append((channel, hello))
-        self._seat_spares()
+        self._assign_spares()
 
     def _objection(self, hello: dict[str, Any]) -> str:
         host = hello["host"]
@@ -131,35 +132,35 @@ class RemoteRoster(Roster):
         ]
         if differences:
             return f"{host} was refused: it has {' and '.join(differences)}. Install the same."
-        if hello["local_size"] > len(self.seats):
+        if hello["local_size"] > len(self.slots):
             return (
                 f"{host} was refused: it started {hello['local_size']} ranks for a cluster of "
-                f"{len(self.seats)}. Lower --nproc-per-node."
+                f"{len(self.slots)}. Lower --nproc-per-node."
             )
         return ""
 
-    def _seat_spares(self) -> None:
+    def _assign_spares(self) -> None:
         waiting, self._spares = self._spares, []
         for channel, hello in waiting:
             block = self._block_for(hello)
-            if block and (seat := block[hello["local_rank"]]).supervisor is None:
-                seat.local_rank, seat.local_size = hello["local_rank"], hello["local_size"]
-                seat.host, seat.supervisor = hello["host"], channel
+            if block and (slot := block[hello["local_rank"]]).supervisor is None:
+                slot.local_rank, slot.local_size = hello["local_rank"], hello["local_size"]
+                slot.host, slot.supervisor = hello["host"], channel
             else:
                 self._spares.append((channel, hello))
 
-    def _block_for(self, hello: dict[str, Any]) -> list[Seat]:
-        """The seats of this process's torchrun; none if there is no room for all of them."""
+    def _block_for(self, hello: dict[str, Any]) -> list[Slot]:
+        """The slots of this process's torchrun; none if there is no room for all of them."""
         self._blocks = {
-            agent: seats
-            for agent, seats in self._blocks.items()
-            if any(seat.supervisor for seat in seats)
+            agent: slots
+            for agent, slots in self._blocks.items()
+            if any(slot.supervisor for slot in slots)
         }
         if hello["agent"] not in self._blocks:
-            taken = {seat for seats in self._blocks.values() for seat in seats}
+            taken = {slot for slots in self._blocks.values() for slot in slots}
             # One torchrun over all the machines has numbered the ranks already.
-            first = hello["first_rank"] if hello["world_size"] == len(self.seats) else 0
-            free = [seat for seat in self.seats[first:] if seat not in taken]
+            first = hello["first_rank"] if hello["world_size"] == len(self.slots) else 0
+            free = [slot for slot in self.slots[first:] if slot not in taken]
             if len(free) < hello["local_size"]:
                 return []
             self._blocks[hello["agent"]] = free[: hello["local_size"]]

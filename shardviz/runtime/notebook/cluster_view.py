@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from shardviz.display import Axis, Block, Panel, Section, State, View, markup, palette, rank_bars
-from shardviz.runtime.status import Status
+from shardviz.runtime.driver.status import Status
 from shardviz.text import byte_size, name_ranks, shorten
 
 _ROWS = 8
@@ -80,7 +80,7 @@ class ClusterView(View[Status]):
     @cached_property
     def _machines(self) -> Section:
         groups = self.report.ranks.groupby(["host", "state"], sort=False)
-        # What is wrong comes first, since a long table is cut.
+        # What is wrong comes first, since a long table is cut short.
         ordered = sorted(groups, key=lambda group: group[0][1] == "ready")
         rows = (
             [

@@ -9,9 +9,9 @@ from typing import Any
 from IPython.core import magic_arguments
 
 from shardviz.errors import InputError, ShardvizError, unknown
-from shardviz.runtime import options, variables
 from shardviz.runtime.cluster import Cluster, kept_cluster
-from shardviz.runtime.variables import Shown
+from shardviz.runtime.driver.arguments import checked_size
+from shardviz.runtime.worker.cells import CellValue, run_cell
 from shardviz.text import name_ranks
 
 _MOST_VALUES = 32
@@ -20,10 +20,10 @@ _MOST_VALUES = 32
 class ValuesByRank:
     """A cell's value on each rank, shown with equal ones folded."""
 
-    def __init__(self, values: list[Shown | None]) -> None:
-        self._groups: dict[Shown, list[int]] = {}
+    def __init__(self, values: list[CellValue | None]) -> None:
+        self._groups: dict[CellValue, list[int]] = {}
         for rank, value in enumerate(values):
-            self._groups.setdefault(value or Shown("None", ""), []).append(rank)
+            self._groups.setdefault(value or CellValue("None", ""), []).append(rank)
 
     def __repr__(self) -> str:
         alike = Counter(value.text for value in self._groups)
@@ -76,17 +76,17 @@ def _run(
         cluster._has_variables = True
         if sent:
             cluster.send(**sent)
-        values = cluster.run(variables.run_cell, source, file)
+        values = cluster.run(run_cell, source, file)
         shell.user_ns.update({name: cluster.fetch(name) for name in fetch})
     return ValuesByRank(values) if any(values) else None
 
 
 def _explained(error: Exception, namespace: dict[str, Any]) -> Exception:
-    """Without our own frames, and with the cure for the commonest mistake."""
+    """Without our own frames, and with the fix for the commonest mistake."""
     lacking = re.match(r"Rank \d+ raised NameError: name '(\w+)'", str(error))
     if lacking and (name := lacking[1]) in namespace:
-        cure = f"Only the notebook has {name}. Add `--send {name}` to the %%ranks line."
-        error.args = (f"{error}\n\n{cure}",)
+        fix = f"Only the notebook has {name}. Add `--send {name}` to the %%ranks line."
+        error.args = (f"{error}\n\n{fix}",)
     return error.with_traceback(None)
 
 
@@ -106,4 +106,4 @@ def _ranks_named(word: str, namespace: dict[str, Any]) -> int | Cluster:
         return who
     if not isinstance(who, int):
         raise InputError(f"{word} is a {type(who).__name__}. Give %%ranks a number or a Cluster.")
-    return options.checked_size(who)
+    return checked_size(who)

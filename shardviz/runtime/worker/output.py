@@ -1,6 +1,7 @@
-"""A rank's output. Descriptors 1 and 2 are one nameless file, which its supervisor holds too.
+"""What a rank shows while it works: what it prints, and how far it is.
 
-A file, unlike a pipe, never blocks the writer, and still has the last words of a rank that died.
+Descriptors 1 and 2 are one nameless file, which its supervisor holds too. A file, unlike a pipe,
+never blocks the writer, and still has the last output of a rank that died.
 """
 
 import ctypes
@@ -10,6 +11,18 @@ import tempfile
 from typing import IO
 
 _HEAD, _TAIL = 1 << 16, 1 << 12  # bytes kept from either end of a flood
+
+_done_here = 0.0
+
+
+def set_progress(done: float) -> None:
+    """On a rank, or inside `working`: say what share of the work is done, from 0 to 1."""
+    global _done_here
+    _done_here = min(max(float(done), 0.0), 1.0)
+
+
+def done_here() -> float:
+    return _done_here
 
 
 def nameless_file() -> IO[bytes]:

@@ -1,0 +1,134 @@
+"""One call on a cluster: the requests going out, and all that is heard until it ends."""
+
+import contextlib
+import selectors
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shardviz.runtime.driver.pool import RankPool, Slot, by_supervisor
+from shardviz.runtime.driver.transcript import Transcript
+from shardviz.runtime.transport.channel import Channel, raise_unless_from_socket
+from shardviz.runtime.transport.messages import Exit, Frame, Memory, Reply, Stacks, Update
+
+TICK = 0.05  # seconds between looks at the clock and the stop button
+_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+
+
+class ClusterCall:
+    """Listens to every rank and supervisor at once, and blocks on none of them."""
+
+    def __init__(self, pool: RankPool) -> None:
+        self.pool = pool
+        self.transcript = Transcript(len(pool.slots))
+        self.replies: dict[int, Reply] = {}  # each rank's first, in order of arrival
+        self.done: dict[int, float] = {}  # how far each rank says it is
+        self.exits: dict[int, Exit] = {}
+        self.lost: dict[Slot, str] = {}  # whose supervisor went silent, and on which host
+        self.dropped: list[Slot] = []  # whose own connection closed; an Exit will say why
+        self.stacks: dict[int, list[Frame]] = {}
+        self.memory: dict[int, int] = {}
+        self.has_fault = False
+        self._owed: dict[Slot, int] = {}  # replies still to come
+        self._selector = selectors.PollSelector()
+        for supervisor in by_supervisor(pool.slots):
+            self._watch(supervisor, None)
+        for slot in pool.slots:
+            if slot.channel is not None:
+                self._watch(slot.channel, slot)
+
+    @property
+    def busy(self) -> list[Slot]:
+        """The live ranks that owe a reply."""
+        return list(self._owed)
+
+    def ask(self, slot: Slot, kind: str, payloads: Any = None) -> None:
+        if (channel := slot.channel) is None:
+            return
+        self._owed[slot] = self._owed.get(slot, 0) + 1
+        channel.post((kind, payloads))
+        if channel.is_sending:
+            self._selector.modify(channel.socket, _READ | _WRITE, (channel, slot))
+
+    def listen(self, seconds: float) -> None:
+        """Take in what has arrived, waiting at most so long for the first of it."""
+        for key, events in self._selector.select(seconds):
+            channel, slot = key.data
+            if channel.socket.fileno() < 0:  # closed by an earlier event of this round
+                continue
+            try:
+                if events & _WRITE:
+                    channel.flush()
+                    if not channel.is_sending:
+                        self._selector.modify(channel.socket, _READ, key.data)
+                message = channel.receive() if events & _READ else None
+            except OSError as error:
+                raise_unless_from_socket(error)
+                self._hear_silence(channel, slot)
+            else:
+                self._hear(message, slot)
+
+    def listen_until(self, is_over: Callable[[], Any], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not is_over() and (left := deadline - time.monotonic()) > 0:
+            self.listen(min(left, TICK))
+
+    def kill(self, slots: list[Slot]) -> None:
+        """End these ranks' processes."""
+        self._unwatch(slots)
+        self.pool.kill(slots)
+
+    def _watch(self, channel: Channel, slot: Slot | None) -> None:
+        events = _READ | _WRITE if channel.is_sending else _READ
+        self._selector.register(channel.socket, events, (channel, slot))
+
+    def _unwatch(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            self._owed.pop(slot, None)
+            if slot.channel is not None:
+                with contextlib.suppress(KeyError):  # it called in after this call began
+                    self._selector.unregister(slot.channel.socket)
+
+    def _hear(self, message: Any, slot: Slot | None) -> None:
+        if isinstance(message, Reply) and slot is not None:
+            self._hear_reply(message, slot)
+        elif isinstance(message, Update) and slot is not None:
+            self.transcript.add(slot.rank, message.printed)
+            self.done[slot.rank] = message.done
+        elif isinstance(message, Stacks):
+            self.stacks.update(message.by_rank)
+        elif isinstance(message, Memory):
+            self.memory.update(message.by_rank)
+        elif isinstance(message, Exit):
+            self._hear_exit(message, self.pool.slots[message.rank])
+
+    def _hear_reply(self, reply: Reply, slot: Slot) -> None:
+        self.transcript.add(slot.rank, reply.printed)
+        self.replies.setdefault(slot.rank, reply)
+        self.done[slot.rank] = 1.0
+        slot.in_group, slot.gpu_memory = reply.in_group, reply.gpu_memory
+        self.has_fault |= reply.failure is not None
+        self._owed[slot] -= 1
+        if not self._owed[slot]:
+            del self._owed[slot]
+
+    def _hear_exit(self, notice: Exit, slot: Slot) -> None:
+        if notice.generation == slot.generation:
+            self.exits[slot.rank] = notice
+            self.has_fault = True
+            self._unwatch([slot])
+            self.pool.vacate(slot)
+
+    def _hear_silence(self, channel: Channel, slot: Slot | None) -> None:
+        self.has_fault = True
+        if slot is None:
+            self._selector.unregister(channel.socket)
+            slots = by_supervisor(self.pool.slots)[channel]
+            self.lost.update({slot: slot.host for slot in slots})
+            self._unwatch(slots)
+            self.pool.lose(channel)
+        else:
+            self._unwatch([slot])
+            self.dropped.append(slot)
+            channel.close()
+            slot.channel, slot.in_group = None, False
