@@ -1,4 +1,6 @@
-"""Collectives as subjects describe them: their kinds, their bytes, and whether ranks' calls match.
+"""Collectives as subjects describe them. Nothing here communicates; `collectives` does.
 
-Nothing here communicates; `collectives` does.
+kinds      the kinds of collective, and the bytes that each must move
+group      the ranks that take part in one
+mismatch   matching the calls of ranks, and finding where they disagree
 """

@@ -1,5 +1,12 @@
 """Which line of my model causes this collective, and what does it cost?
 
+model/        the records of a program, the same for both frameworks
+on_rank/      what each rank runs to trace PyTorch code
+analysis.py   `trace`, `from_jax` and `from_mlir`
+report/       typed facts, DataFrames, findings and comparisons
+view/         what is drawn
+jax/ torch/   from each framework's own terms to the records
+
 Names are imported on first use, so that each framework's process loads only its own half.
 """
 
@@ -8,17 +15,12 @@ from typing import TYPE_CHECKING
 from shardviz.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from shardviz.programs.pytorch.analysis import trace
+    from shardviz.programs.analysis import from_jax, from_mlir, trace
     from shardviz.programs.report import ProgramReport
-    from shardviz.programs.shardy.analysis import from_jax, from_mlir
 
 __all__ = ["ProgramReport", "from_jax", "from_mlir", "trace"]
 
 __getattr__, __dir__ = lazy_names(
     __name__,
-    {
-        "report": ["ProgramReport"],
-        "shardy.analysis": ["from_jax", "from_mlir"],
-        "pytorch.analysis": ["trace"],
-    },
+    {"report": ["ProgramReport"], "analysis": ["from_jax", "from_mlir", "trace"]},
 )

@@ -1,4 +1,4 @@
-"""A transformer's training step on a mesh of 256, analysed with no weights."""
+"""A transformer's training step on a mesh of 256, analyzed with no weights."""
 
 import time
 

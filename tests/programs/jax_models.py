@@ -31,7 +31,7 @@ def line_of(function, words):
     return number
 
 
-def analyse(function, *args, **options):
+def analyze(function, *args, **options):
     return sv.programs.from_jax(jax.jit(function), *args, **options)
 
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from shardviz.programs import ProgramReport
-from shardviz.programs.records import Collective, Edge, Line, Op, Parameter, Program
+from shardviz.programs.model.lines import Line
+from shardviz.programs.model.program import Collective, Edge, Op, Parameter, Program
 from shardviz.report import Origin
 
 UP = Line("/src/model.py", 10, "mlp", "h = x @ up")

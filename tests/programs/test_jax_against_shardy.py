@@ -127,7 +127,7 @@ def test_parameter_memory_is_that_of_each_ranks_tiles():
     assert list(report.memory["parameter_bytes"]) == [sum(tiles.values())] * 8
 
 
-def test_advice_on_a_function_is_written_as_its_annotations_are():
+def test_a_suggestion_for_a_function_is_written_as_its_annotations_are():
     report = sv.programs.from_jax(jnp.matmul, array((8, 8), None, "model"), array((8, 8), "model"))
     plan = report.plan(report.collectives["op"][0])
     assert plan.suggest()[0].changes["result 0"].startswith("P(")

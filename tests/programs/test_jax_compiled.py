@@ -3,8 +3,8 @@
 import pytest
 
 import shardviz as sv
-from shardviz.programs.shardy.groups import groups_of
-from tests.programs.jax_models import P, analyse, array, jax, jnp, line_of
+from shardviz.programs.jax.xla import groups_of
+from tests.programs.jax_models import P, analyze, array, jax, jnp, line_of
 
 
 def model(stacked, x, y):
@@ -24,7 +24,7 @@ def model(stacked, x, y):
 
 def test_the_compiled_collectives_stand_beside_shardys(tmp_path):
     x = array((32, 64), "data", "model")
-    report = analyse(model, array((3, 64, 64), None, "model"), x, x, platform="tpu", compiled=True)
+    report = analyze(model, array((3, 64, 64), None, "model"), x, x, platform="tpu", compiled=True)
     table = sv.load(report.save(tmp_path / "compiled.shardviz")).compiled
     assert table["shardy_bytes"].sum() == report.moved_bytes
 
@@ -66,4 +66,4 @@ def test_xlas_notations_for_groups(text, groups):
 def test_a_mesh_too_large_to_compile_is_refused():
     mesh = jax.sharding.AbstractMesh((4096,), ("x",))
     with pytest.raises(sv.InputError, match="past the limit of 2,048"):
-        analyse(jnp.sum, array((4096,), "x", mesh=mesh), compiled=True)
+        analyze(jnp.sum, array((4096,), "x", mesh=mesh), compiled=True)

@@ -3,7 +3,7 @@
 import pytest
 
 import shardviz as sv
-from tests.programs.jax_models import MESH, P, analyse, array, codes, jax, jnp, line_of, rows
+from tests.programs.jax_models import MESH, P, analyze, array, codes, jax, jnp, line_of, rows
 
 lax, constrain = jax.lax, jax.lax.with_sharding_constraint
 X, W = array((16, 32), None, "model"), array((32, 32), "model")
@@ -21,7 +21,7 @@ def test_a_shared_callee_is_counted_and_blamed_at_each_call():
         x = x * jnp.linalg.norm(x)
         return x / jnp.linalg.norm(x)
 
-    report = analyse(model, X)
+    report = analyze(model, X)
     assert rows(report, "kind", "line", "module") == [
         ("all_reduce", line_of(model, "x * jnp"), "norm"),
         ("all_reduce", line_of(model, "x / jnp"), "norm"),
@@ -58,7 +58,7 @@ def counting(start, test, step):
     ],
 )
 def test_a_loop_counts_as_often_as_it_runs(loop, trips):
-    report = analyse(loop, X)
+    report = analyze(loop, X)
     assert report.collectives["count"].sum() == trips
     assert report.moved_bytes == trips * 2 * 2 * 3 * 4
     assert "unknown-trip-count" not in codes(report)
@@ -81,7 +81,7 @@ def test_a_loop_counts_as_often_as_it_runs(loop, trips):
     ],
 )
 def test_a_loop_of_unknown_length_says_so(loop):
-    report = analyse(loop, X)
+    report = analyze(loop, X)
     assert "unknown-trip-count" in codes(report)
     assert "one pass of the loop" in report.collectives["note"][0]
 
@@ -90,7 +90,7 @@ def test_a_loops_condition_runs_once_more_and_may_communicate():
     def converge(x):
         return lax.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x)
 
-    report = analyse(converge, X)
+    report = analyze(converge, X)
     assert rows(report, "kind", "count") == [("all_reduce", 1)]
     assert "unknown-trip-count" in codes(report)
 
@@ -122,7 +122,7 @@ def test_a_reshard_on_a_loops_edge_belongs_to_the_loop():
 
         return lax.scan(body, x, length=3)[0]
 
-    report = analyse(model, array((16, 32), "model"))
+    report = analyze(model, array((16, 32), "model"))
     assert report.moved_bytes >= 2 * SIZE * 3 // 4
     assert set(report.collectives["line"]) <= {line_of(model, "scan("), line_of(model, "sin(")}
     for row in report.collectives.itertuples():
@@ -139,7 +139,7 @@ def test_every_branch_is_listed_and_marked():
 
         return lax.cond(flag, multiply, gather, x)
 
-    report = analyse(model, array((), dtype="bool"), X, W)
+    report = analyze(model, array((), dtype="bool"), X, W)
     assert rows(report, "kind", "line", "moved_bytes") == [
         ("all_gather", line_of(model, "constrain(x, "), 2 * 3 * SIZE),
         ("all_reduce", line_of(model, "x @ w"), ALL_REDUCE),
@@ -180,7 +180,7 @@ TILE = SIZE // 8
 def test_the_collectives_of_a_shard_map(body, kind, axes, moved):
     spec = P("data", "model")
     mapped = jax.shard_map(body, in_specs=spec, out_specs=spec, check_vma=False)
-    report = analyse(mapped, array((16, 32), *spec))
+    report = analyze(mapped, array((16, 32), *spec))
     expected = [(kind, axes, moved, False, __file__, line_of(body, "lambda a"))]
     assert rows(report, "kind", "axes", "moved_bytes", "implicit", "file", "line") == expected
     if kind != "permute" and "groups" not in report.collectives["code"][0]:
@@ -205,7 +205,7 @@ def test_free_axes_inside_a_shard_map_are_still_shardys():
         return lax.psum(constrain(x @ w, P()), "data")
 
     mapped = jax.shard_map(body, in_specs=(P("data"), P()), out_specs=P(), axis_names={"data"})
-    report = analyse(mapped, array((16, 32), "data", "model"), W)
+    report = analyze(mapped, array((16, 32), "data", "model"), W)
     assert rows(report, "kind", "axes", "implicit", "shape", "moved_bytes") == [
         ("all_reduce", ["model"], True, [8, 32], ALL_REDUCE // 2),
         ("all_reduce", ["data"], False, [8, 32], 4 * 2 * SIZE // 2),
@@ -217,7 +217,7 @@ def test_a_constraint_is_requested_even_when_merged_with_the_next_reshard():
         whole = constrain(x, P())
         return whole + y
 
-    report = analyse(model, X, array((16, 32), "data"))
+    report = analyze(model, X, array((16, 32), "data"))
     assert set(rows(report, "line", "implicit")) == {(line_of(model, "constrain"), False)}
 
 
@@ -226,7 +226,7 @@ def test_a_constraint_is_blamed_for_the_reshard_that_it_puts_on_the_op_before():
         hidden = jax.nn.relu(x)
         return constrain(hidden, P())
 
-    report = analyse(model, X)
+    report = analyze(model, X)
     assert rows(report, "kind", "line", "implicit", "moved_bytes") == [
         ("all_gather", line_of(model, "constrain"), False, 2 * 3 * SIZE)
     ]
@@ -249,7 +249,7 @@ def test_explicit_axes():
         return jax.sharding.reshard(y, P())
 
     args = array((16, 32), None, "model", mesh=EXPLICIT), array((32, 32), "model", mesh=EXPLICIT)
-    report = analyse(model, *args)
+    report = analyze(model, *args)
     assert report.moved_bytes == ALL_REDUCE
     assert rows(report, "line", "implicit")[0] == (line_of(model, "jnp.dot"), True)
     assert list(report.ops["name"]).count("dot_general") == 1
@@ -262,7 +262,7 @@ def test_sums_left_unreduced_are_paid_for_where_they_are_reduced():
         return jax.sharding.reshard(first + second, P())
 
     args = array((16, 32), None, "model", mesh=EXPLICIT), array((32, 32), "model", mesh=EXPLICIT)
-    assert rows(analyse(model, *args), "kind", "line", "moved_bytes", "implicit") == [
+    assert rows(analyze(model, *args), "kind", "line", "moved_bytes", "implicit") == [
         ("all_reduce", line_of(model, "reshard"), ALL_REDUCE, False)
     ]
 
@@ -272,7 +272,7 @@ def test_a_composite_is_followed_into_its_decomposition():
     def product(x, w):
         return x @ w
 
-    report = analyse(lambda x, w: constrain(product(x, w), P()), X, W)
+    report = analyze(lambda x, w: constrain(product(x, w), P()), X, W)
     assert rows(report, "kind", "moved_bytes", "code") == [
         ("all_reduce", ALL_REDUCE, "return x @ w")
     ]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.programs.jax_models import P, analyse, array, codes, jax, jnp, line_of, rows
+from tests.programs.jax_models import P, analyze, array, codes, jax, jnp, line_of, rows
 
 lax, constrain = jax.lax, jax.lax.with_sharding_constraint
 ROWS = array((32, 64), "model")
@@ -30,7 +30,7 @@ CROSSING = [
 
 @pytest.mark.parametrize("function", [*CROSSING, foreign])
 def test_an_op_that_only_looks_free_is_not_costed(function):
-    report = analyse(function, ROWS, platform="tpu")
+    report = analyze(function, ROWS, platform="tpu")
     assert set(rows(report, "kind", "file")) == {("unknown", __file__)}
     assert report.collectives["moved_bytes"].isna().all()
     assert report.ops["moved_bytes"][report.collectives["op"]].isna().all()
@@ -40,7 +40,7 @@ def test_an_op_that_only_looks_free_is_not_costed(function):
 
 @pytest.mark.parametrize("function", CROSSING)
 def test_the_same_op_along_a_whole_dim_is_free(function):
-    assert analyse(function, array((32, 64), None, "model"), platform="tpu").collectives.empty
+    assert analyze(function, array((32, 64), None, "model"), platform="tpu").collectives.empty
 
 
 def test_a_foreign_call_is_local_in_a_shard_map_but_a_ragged_exchange_is_not():
@@ -48,7 +48,7 @@ def test_a_foreign_call_is_local_in_a_shard_map_but_a_ragged_exchange_is_not():
         return lax.ragged_all_to_all(foreign(x), x, sizes, sizes, sizes, sizes, axis_name="model")
 
     mapped = jax.shard_map(body, in_specs=(P("model"), P()), out_specs=P("model"), check_vma=False)
-    report = analyse(mapped, ROWS, GROUPS, platform="tpu")
+    report = analyze(mapped, ROWS, GROUPS, platform="tpu")
     assert rows(report, "kind", "cause") == [("unknown", "ragged_all_to_all")]
 
 
@@ -65,7 +65,7 @@ def test_a_kernel_that_sends_data_is_not_costed():
         return pallas.pallas_call(kernel, shape, scratch_shapes=signals)(x)
 
     mapped = jax.shard_map(body, in_specs=P("model"), out_specs=P("model"), check_vma=False)
-    report = analyse(mapped, array((32, 128), "model"), platform="tpu")
+    report = analyze(mapped, array((32, 128), "model"), platform="tpu")
     assert rows(report, "kind", "cause") == [("unknown", "tpu_custom_call")]
 
 
@@ -81,13 +81,13 @@ def test_a_kernel_that_sends_data_is_not_costed():
     ],
 )
 def test_shardings_pass_through_the_ops_that_we_give_a_rule(function):
-    report = analyse(lambda x: function(x) * 2, ROWS)
+    report = analyze(lambda x: function(x) * 2, ROWS)
     assert report.collectives.empty
     assert report.ops["sharding"].iloc[-1] == '[{"model"}, {}]'
 
 
 def test_top_k_gathers_the_dim_that_it_searches():
-    report = analyse(lambda x: lax.top_k(x, 2), array((32, 64), "data", "model"))
+    report = analyze(lambda x: lax.top_k(x, 2), array((32, 64), "data", "model"))
     assert rows(report, "kind", "axes", "moved_bytes") == [("all_gather", ["model"], 3 * SIZE)]
     assert "top_k" in message(report, "supplied-rule")
 
@@ -95,7 +95,7 @@ def test_top_k_gathers_the_dim_that_it_searches():
 def test_a_ragged_dot_is_costed_unless_its_rows_or_groups_are_split():
     def report_for(x_spec, w_spec, function=lax.ragged_dot):
         args = array((32, 64), *x_spec), array((4, 64, 8), *w_spec), GROUPS
-        return analyse(function, *args, platform="tpu")
+        return analyze(function, *args, platform="tpu")
 
     summed = report_for((None, "model"), (None, "model"))
     assert rows(summed, "kind", "moved_bytes") == [("all_reduce", 2 * 2 * 3 * 32 * 8 * 4)]
@@ -114,7 +114,7 @@ def test_heads_that_do_not_divide_the_mesh(heads, fits):
         q = x @ w
         return q.reshape(32, heads, -1).sum(-1)
 
-    report = analyse(model, array((32, 64), "data"), array((64, 120), None, "model"))
+    report = analyze(model, array((32, 64), "data"), array((64, 120), None, "model"))
     assert report.collectives.empty == fits == ("uneven-heads" not in codes(report))
     if not fits:
         assert f":{line_of(model, 'reshape')}, {heads} heads" in message(report, "uneven-heads")
@@ -125,7 +125,7 @@ def test_a_reshape_that_crashes_shardy_is_not_costed_and_the_rest_is():
         return constrain(constrain(x, P(None, "x", "y")).reshape(24, 3, 1), P("x")), x.sum()
 
     mesh = jax.sharding.AbstractMesh((4, 3), ("x", "y"))
-    report = analyse(model, array((3, 4, 6), None, "x", "y", mesh=mesh))
+    report = analyze(model, array((3, 4, 6), None, "x", "y", mesh=mesh))
     assert rows(report, "kind", "cause") == [
         ("unknown", "reshape"),
         ("all_reduce", "reduce, partial sums"),
@@ -134,7 +134,7 @@ def test_a_reshape_that_crashes_shardy_is_not_costed_and_the_rest_is():
 
 
 def test_heads_constrained_to_an_axis_that_does_not_divide_them():
-    report = analyse(lambda q: constrain(q, P(None, "model")).sum(), array((8, 30, 4)))
+    report = analyze(lambda q: constrain(q, P(None, "model")).sum(), array((8, 30, 4)))
     assert "30 % 4 = 2" in message(report, "uneven-heads")
 
 
@@ -143,7 +143,7 @@ def test_reshards_that_undo_each_other():
         away = constrain(x, P(None, "model"))
         return constrain(away, P("model"))
 
-    report = analyse(model, ROWS)
+    report = analyze(model, ROWS)
     text = message(report, "round-trip")
     assert report.collectives.empty
     assert "Shardy leaves out, but moves 24.6 kB" in text  # twice 3/4 of the tensor, in two groups
@@ -152,7 +152,7 @@ def test_reshards_that_undo_each_other():
 
 
 def test_a_gather_around_elementwise_work_is_a_round_trip_counted_once():
-    report = analyse(lambda x: constrain(jax.nn.gelu(constrain(x, P())), P("model")), ROWS)
+    report = analyze(lambda x: constrain(jax.nn.gelu(constrain(x, P())), P("model")), ROWS)
     assert report.moved_bytes == 2 * 3 * SIZE
     assert "which moves 49.2 kB" in message(report, "round-trip")
 
@@ -161,7 +161,7 @@ def test_reshards_with_work_that_needs_them_between_are_no_round_trip():
     def model(x):
         return constrain(jnp.sort(constrain(x, P(None, "model")), 0), P("model"))
 
-    report = analyse(model, ROWS)
+    report = analyze(model, ROWS)
     assert rows(report, "kind") == [("all_to_all",)] * 2
     assert "round-trip" not in codes(report)
 
@@ -170,19 +170,19 @@ def test_large_tensors_left_replicated():
     def model(x, w):
         return constrain(x @ w, P())
 
-    report = analyse(model, array((2048, 1024), "data"), array((1024, 512)))
+    report = analyze(model, array((2048, 1024), "data"), array((1024, 512)))
     assert "all of w (2.1 MB)" in message(report, "replicated-tensor")
     assert "4.19 MB" in message(report, "replicated-result")
 
 
 def test_a_mask_is_not_called_replicated():
-    report = analyse(lambda x: x * jnp.tri(1024), array((8, 1024, 1024), "data"))
+    report = analyze(lambda x: x * jnp.tri(1024), array((8, 1024, 1024), "data"))
     assert codes(report) == {"xla-may-differ"}
 
 
 def test_a_shard_in_a_shard_map_is_not_called_replicated():
     mapped = jax.shard_map(jnp.sin, in_specs=P("model"), out_specs=P("model"))
-    assert codes(analyse(lambda x: mapped(x), array((4096, 1024), "model"))) == {"xla-may-differ"}
+    assert codes(analyze(lambda x: mapped(x), array((4096, 1024), "model"))) == {"xla-may-differ"}
 
 
 @pytest.mark.parametrize(
@@ -190,5 +190,5 @@ def test_a_shard_in_a_shard_map_is_not_called_replicated():
     [("bool", 8), ("int4", 4), ("float8_e4m3fn", 8), ("bfloat16", 16), ("complex64", 64)],
 )
 def test_bytes_follow_the_dtype(dtype, bits):
-    report = analyse(lambda x: constrain(x, P()), array((32, 64), "model", dtype=dtype))
+    report = analyze(lambda x: constrain(x, P()), array((32, 64), "model", dtype=dtype))
     assert rows(report, "dtype", "moved_bytes") == [(dtype, 2 * 3 * 32 * 64 * bits // 8)]

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import shardviz as sv
 from tests.programs import jax_models as models
-from tests.programs.jax_models import MESH, P, analyse, array, codes, jax, jnp, rows, sharded
+from tests.programs.jax_models import MESH, P, analyze, array, codes, jax, jnp, rows, sharded
 from tests.programs.shardy_reference import ir, lowered
 
 MODULE = """\
@@ -35,7 +35,7 @@ CRASHING = MODULE.replace("OP", f"call @main(%a) : {TYPE}")
 def jaxlib_processes():
     children = psutil.Process().children()
     living = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in living if "shardviz.programs.shardy.passes" in child.cmdline()]
+    return [child for child in living if "shardviz.programs.jax.passes" in child.cmdline()]
 
 
 def test_a_module_gives_what_its_function_gives(tmp_path):
@@ -86,7 +86,7 @@ def test_a_move_to_another_order_of_devices():
 def test_names_stay_text():
     name = '<b>模型 "1"'
     mesh = jax.sharding.AbstractMesh((4,), (name,))
-    report = analyse(lambda tree: tree[name].sum(), {name: array((8,), name, mesh=mesh)})
+    report = analyze(lambda tree: tree[name].sum(), {name: array((8,), name, mesh=mesh)})
     assert rows(report, "axes") == [([name],)]
     assert list(report.parameters["name"]) == [f"tree[{name!r}]"]
     assert report.plan(report.collectives["op"][0]).moved_bytes == 2 * 3 * 4
@@ -114,7 +114,7 @@ def test_a_function_is_chosen_by_name():
         ("missing.mlir", {}, "no file 'missing.mlir'"),
         (".", {}, "no file"),
         ("x" * 5000, {}, "Cannot read"),
-        (b"\x80\x81", {}, "neither UTF-8"),
+        (b"\x80\x81", {}, "neither text"),
         (7, {}, "not a int"),
         (GATHER, {"function": "mian"}, "Did you mean 'main'"),
         (GATHER, {"timeout": 0}, "timeout"),
@@ -150,7 +150,7 @@ def test_the_mesh_may_be_the_current_one_or_in_the_jitted_function():
     x = jax.ShapeDtypeStruct((8, 8), "float32")
     inside = jax.jit(jnp.sum, in_shardings=jax.NamedSharding(MESH, P("model")))
     with jax.sharding.use_abstract_mesh(MESH):
-        current = analyse(lambda x: jax.lax.with_sharding_constraint(x, P("model")).sum(), x)
+        current = analyze(lambda x: jax.lax.with_sharding_constraint(x, P("model")).sum(), x)
     assert sv.programs.from_jax(inside, x).moved_bytes == current.moved_bytes == 2 * 2 * 3 * 4
     with pytest.raises(sv.InputError, match="names the mesh"):
         sv.programs.from_jax(inside, x, mesh={"model": 8})
@@ -168,7 +168,7 @@ def test_a_report_is_run_again_on_a_larger_mesh():
             small.rerun(mesh=mesh)
 
 
-def test_real_arrays_under_a_real_mesh_are_analysed_on_a_larger_one():
+def test_real_arrays_under_a_real_mesh_are_analyzed_on_a_larger_one():
     def model(x, w, key):
         return (x @ w).sum() + jax.random.normal(key)
 
@@ -177,13 +177,13 @@ def test_real_arrays_under_a_real_mesh_are_analysed_on_a_larger_one():
     with jax.set_mesh(real):
         x = jax.device_put(np.ones((64, 4), "float32"), P("data"))
         key = jax.device_put(jax.random.key(0), P())
-        assert analyse(model, x, w, key).collectives.empty
-        assert analyse(model, x, w, key, mesh={"data": 64}).moved_bytes == 2 * 63 * 4
+        assert analyze(model, x, w, key).collectives.empty
+        assert analyze(model, x, w, key, mesh={"data": 64}).moved_bytes == 2 * 63 * 4
         assert jax.sharding.get_mesh() == real
 
 
 def test_the_platform_changes_the_result_and_is_stated():
-    on_cpu = analyse(jnp.linalg.cholesky, array((8, 4, 4), "data"), platform="cpu")
+    on_cpu = analyze(jnp.linalg.cholesky, array((8, 4, 4), "data"), platform="cpu")
     on_tpu = on_cpu.rerun(platform="tpu")
     assert set(on_tpu.ops["name"]) != set(on_cpu.ops["name"])
     assert "XLA may compile to other collectives than Shardy's (lowered for tpu)" in repr(on_tpu)
@@ -192,7 +192,7 @@ def test_the_platform_changes_the_result_and_is_stated():
 def test_shardy_is_used_even_where_it_is_switched_off():
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
-        assert analyse(lambda x: x.sum(), array((8,), "model")).moved_bytes == 2 * 2 * 3 * 4
+        assert analyze(lambda x: x.sum(), array((8,), "model")).moved_bytes == 2 * 2 * 3 * 4
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
 
@@ -232,8 +232,8 @@ def test_a_module_that_crashes_jaxlib_leaves_this_process_alive():
 def test_the_process_ends_with_its_parent():
     script = """if True:
         import psutil, signal
-        from shardviz.programs.shardy.child import Child
-        child = Child("time")
+        from shardviz.programs.jax.process import JaxlibProcess
+        child = JaxlibProcess("time")
         child.call("sleep", 0, timeout=60)
         print(psutil.Process().children()[0].pid, flush=True)
         signal.setitimer(signal.ITIMER_REAL, 0.1)

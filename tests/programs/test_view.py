@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 import shardviz as sv
-from shardviz.programs.records import Collective, Edge, Line, Op
+from shardviz.programs.model.lines import Line
+from shardviz.programs.model.program import Collective, Edge, Op
 from tests.display.test_board import drawn
 from tests.programs.sample import MATMUL, PROGRAM, sample
 

@@ -1,0 +1,246 @@
+"""`trace`, `from_jax` and `from_mlir`. Each loads its own framework's half when it is called."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from shardviz.checks import whole
+from shardviz.errors import InputError, RankError
+from shardviz.programs.model.program import Program
+from shardviz.programs.report.program_report import ProgramReport
+from shardviz.report import Invocation, Origin, PathLike
+
+if TYPE_CHECKING:
+    from shardviz.programs.torch.journal import Journals
+    from shardviz.runtime import Ranks, Team
+
+MOST_RANKS = 2**17
+_NO_VALUES = (
+    "In a computed world, tensors have no values. If the code needs them, pass allocate=True, "
+    "or trace it on real ranks."
+)
+
+
+def trace(
+    fn: Callable[..., Any],
+    *args: Any,
+    ranks: Ranks = None,
+    world_size: int | None = None,
+    allocate: bool = False,
+) -> ProgramReport:
+    """Run `fn(*args)` on every rank, and report each collective with its line and its cost.
+
+    >>> import torch
+    >>> from torch.distributed.device_mesh import init_device_mesh
+    >>> from torch.distributed.tensor import Shard, ones
+    >>> def step():
+    ...     mesh = init_device_mesh("cpu", (4,), mesh_dim_names=("tp",))
+    ...     x = ones(8, 100, device_mesh=mesh, placements=[Shard(1)])
+    ...     return torch.cumsum(x, dim=1)
+    >>> report = sv.programs.trace(step, ranks=4)
+    >>> report.collectives[["kind", "moved_bytes", "line", "implicit"]]
+             kind  moved_bytes  line  implicit
+    0  all_gather         9600     4      True
+
+    `fn` finds the default process group ready, and builds its own mesh and model. With a
+    `world_size` other than the number of `ranks`, it runs once, as rank 0 of that world, on tensors
+    that take no memory unless you `allocate` them. If ranks issue different collectives, the report
+    shows the first mismatch.
+    """
+    from shardviz.runtime import Cluster, team_for
+
+    team = team_for(ranks)
+    with team.checking():
+        _check_call(fn, args)
+        if world_size is not None:
+            whole("world_size", world_size, most=MOST_RANKS)
+        if not isinstance(allocate, bool):
+            raise InputError(f"allocate is True or False, not {allocate!r}.")
+    source = Invocation(
+        _trace_again,
+        {"fn": fn, "args": args, "ranks": ranks, "world_size": world_size, "allocate": allocate},
+    )
+    if world_size is None or (ranks is not None and world_size == team.size):
+        return ProgramReport._of(_traced(team, fn, args), team.origin, source)
+    with Cluster(1) as alone:  # a process of its own, since it gives up its real group
+        try:
+            program = _traced(team_for(alone), fn, args, int(world_size), allocate)
+        except RankError as error:
+            if not allocate:
+                error.args = (f"{error}\n\n{_NO_VALUES}",)
+            raise
+    return ProgramReport._of(program, Origin(False, int(world_size)), source)
+
+
+def _trace_again(fn: Callable[..., Any], args: tuple[Any, ...], **options: Any) -> ProgramReport:
+    return trace(fn, *args, **options)
+
+
+def _check_call(fn: Any, args: tuple[Any, ...]) -> None:
+    if not callable(fn):
+        raise InputError(
+            f"trace needs a function, not a {type(fn).__name__}. Pass it uncalled: trace(step)."
+        )
+    is_lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    if any(test(fn) for test in is_lazy):
+        raise InputError("Calling a generator or a coroutine runs nothing. Pass a plain function.")
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(*args)
+    except ValueError:  # it has no signature to check
+        return
+    except TypeError as error:
+        raise InputError(
+            f"The function cannot be called with {len(args)} arguments: {error}. Give them after "
+            "it, and the ranks by name: trace(step, batch, ranks=4)."
+        ) from None
+
+
+def _traced(
+    team: Team, fn: Any, args: tuple[Any, ...], fake_size: int | None = None, allocate: bool = True
+) -> Program:
+    from shardviz.programs.on_rank import tracing
+    from shardviz.programs.torch.failures import stopped_program
+    from shardviz.programs.torch.program import JournalMerger
+    from shardviz.runtime import PerRank
+
+    prepared = team.run(tracing.prepare, None, team.in_job, label="Loading DTensor")
+    ranks, paths = zip(*prepared, strict=True)
+
+    def collect() -> Journals:
+        return dict(zip(ranks, team.run(tracing.collect, paths, label="Collecting"), strict=True))
+
+    try:
+        name = os.path.basename(paths[0])  # no other trace has it
+        team.run(tracing.record, paths, fn, args, name, fake_size, allocate, label="Tracing")
+    except BaseException as error:
+        if team.in_job:  # the other ranks cannot be freed, or asked for their journals
+            os.unlink(team.deal(PerRank(paths), lambda *_: None)[0])
+            raise
+        journals = None
+        with contextlib.suppress(RankError, InputError):
+            journals = collect()
+        program = (
+            journals
+            and isinstance(error, RankError)
+            and stopped_program(journals, error, fake_size)
+        )
+        if not program:
+            raise
+        return program
+    return JournalMerger(collect(), fake_size).program()
+
+
+def from_jax(
+    jitted: Any,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    mesh: Any = None,
+    platform: str | None = None,
+    compiled: bool = False,
+    timeout: float | None = 600,
+) -> ProgramReport:
+    """The collectives of a JAX function, each with its cost and its line. Nothing is run.
+
+    >>> import jax
+    >>> mesh = jax.sharding.AbstractMesh((256,), ("model",))
+    >>> def split(*spec):
+    ...     sharding = jax.NamedSharding(mesh, jax.P(*spec))
+    ...     return jax.ShapeDtypeStruct((512, 512), "float32", sharding=sharding)
+    >>> layer = jax.jit(lambda x, w: x @ w)
+    >>> report = sv.programs.from_jax(layer, split(None, "model"), split("model", None))
+    >>> report.collectives[["kind", "moved_bytes", "cause"]]
+             kind  moved_bytes                      cause
+    0  all_reduce    534773760  dot_general, partial sums
+
+    `args` and `kwargs` are the function's: arrays or `jax.ShapeDtypeStruct`s. `mesh` (JAX's, or a
+    dict) need not exist; by default it is the arguments', or the current one. Arguments from
+    another mesh keep their specs. `platform` is "cpu", "cuda", "rocm" or "tpu", by default JAX's
+    own. `compiled=True` also asks XLA's CPU compiler, and lists its collectives in
+    `report.compiled`. `timeout` is in seconds, for each of jaxlib's steps.
+    """
+    from shardviz.axes.notation.forms import as_mesh
+    from shardviz.programs.jax.internals import require_jax
+    from shardviz.programs.jax.module import Module, as_platform, copied, jax_mesh, lowered_text
+    from shardviz.programs.jax.program import program_of, start_passes
+
+    require_jax()
+    _check_jax_options(compiled, timeout)
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs is a dict of the function's keyword arguments, not {kwargs!r}.")
+    args, kwargs = copied((args, kwargs))
+    target, on = as_platform(platform), jax_mesh(mesh, (args, kwargs))
+    asked = None if on is None else as_mesh(on.abstract_mesh)
+    start_passes()  # It loads while JAX lowers.
+    lower = cache(partial(lowered_text, jitted, args, kwargs or {}, on))
+    module = Module(lower(target), mesh=asked, platform=target)
+    program = program_of(module, lower("cpu") if compiled else None, timeout)
+    if mesh is not None and asked is not None and program.mesh != asked.shape:
+        raise InputError(
+            f"mesh= is {asked.shape}, but the function names the mesh {program.mesh} in its own "
+            "shardings. Make those on the new mesh too."
+        )
+    options = {"mesh": mesh, "platform": platform, "compiled": compiled, "timeout": timeout}
+    source = Invocation(
+        _from_jax_again, {"jitted": jitted, "args": args, "kwargs": kwargs, **options}
+    )
+    return _jax_report(program, source)
+
+
+def from_mlir(
+    text_or_path: str | bytes | PathLike,
+    *,
+    function: str | None = None,
+    compiled: bool = False,
+    timeout: float | None = 600,
+) -> ProgramReport:
+    """The collectives of a StableHLO module with Shardy's annotations.
+
+    >>> report = sv.programs.from_mlir('''
+    ... sdy.mesh @mesh = <["x"=4]>
+    ... func.func @main(%a: tensor<8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"x"}]>})
+    ...     -> tensor<8xf32> {
+    ...   %b = sdy.sharding_constraint %a <@mesh, [{}]> : tensor<8xf32>
+    ...   return %b : tensor<8xf32>
+    ... }''')
+    >>> report.collectives[["kind", "moved_bytes", "line"]]
+             kind  moved_bytes  line
+    0  all_gather           96     5
+
+    The module is text or MLIR bytecode, or a file of either. `lowered.as_text(debug_info=True)`
+    keeps JAX's source lines. `function` names the one to analyze, if it is not `main` or the only
+    one. `compiled` and `timeout` are as in `from_jax`.
+    """
+    from shardviz.programs.jax.internals import require_jax
+    from shardviz.programs.jax.module import read_module
+    from shardviz.programs.jax.program import program_of
+
+    require_jax()
+    _check_jax_options(compiled, timeout)
+    if not isinstance(function, str | None):
+        raise InputError(f"function is the name of one in the module, not {function!r}.")
+    module = read_module(text_or_path)._replace(function=function)
+    program = program_of(module, module.text if compiled else None, timeout)
+    options = {"function": function, "compiled": compiled, "timeout": timeout}
+    return _jax_report(program, Invocation(from_mlir, {"text_or_path": text_or_path, **options}))
+
+
+def _from_jax_again(jitted: Any, args: tuple[Any, ...], **options: Any) -> ProgramReport:
+    return from_jax(jitted, *args, **options)
+
+
+def _check_jax_options(compiled: object, timeout: object) -> None:
+    if not isinstance(compiled, bool):
+        raise InputError(f"compiled is True or False, not {compiled!r}.")
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 10**6):
+        raise InputError(f"timeout is over 0 and up to 10^6 seconds, or None; not {timeout!r}.")
+
+
+def _jax_report(program: Program, source: Invocation) -> ProgramReport:
+    origin = Origin(measured=False, ranks=math.prod(program.mesh.values()))
+    return ProgramReport._of(program, origin, source)

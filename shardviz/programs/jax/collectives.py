@@ -1,0 +1,211 @@
+"""What a collective costs, and the collectives and round trips that reshards come to."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from shardviz.axes.model.mesh import Mesh, all_axes, index_on
+from shardviz.axes.model.move import Move
+from shardviz.axes.model.sharding import Sharding
+from shardviz.axes.model.subaxes import Axes, after, common_prefix, ways
+from shardviz.comm.group import Groups
+from shardviz.comm.kinds import Kind, group_bytes
+from shardviz.programs.jax.sites import Nesting, OpSite
+from shardviz.programs.jax.snapshot import (
+    Node,
+    ShardedTensors,
+    Snapshot,
+    Tensor,
+    Transfer,
+    element_type,
+)
+from shardviz.programs.model.lines import label
+from shardviz.programs.model.program import Collective, RoundTrip
+
+# The collectives of a `shard_map` body.
+EXPLICIT = {
+    "stablehlo.all_gather": Kind.ALL_GATHER,
+    "stablehlo.all_reduce": Kind.ALL_REDUCE,
+    "stablehlo.all_to_all": Kind.ALL_TO_ALL,
+    "stablehlo.collective_broadcast": Kind.BROADCAST,
+    "stablehlo.collective_permute": Kind.PERMUTE,
+    "stablehlo.reduce_scatter": Kind.REDUCE_SCATTER,
+}
+
+
+class CollectiveCost(NamedTuple):
+    kind: str
+    moved_bytes: int
+    axes: tuple[str, ...]
+    group_size: int
+    groups: Groups
+    before: str = ""
+
+
+def transfer_cost(tensors: ShardedTensors, transfer: Transfer) -> CollectiveCost | None:
+    """None for a step that every rank takes alone, such as slicing its tile."""
+    kind, source, target, reduced_text = transfer
+    old, new = tensors.sharding(source), tensors.sharding(target)
+    reduced: Axes = ()
+    if kind == "all_reduce":
+        reduced = tensors.axes(reduced_text, source)
+    elif kind == "reduce_scatter":
+        reduced = _leaving(new, old)
+    moved = tensors.moved_bytes(source, target, reduced)
+    if kind in ("local", "reshard"):
+        # Shardy names no collective between two meshes, nor for uneven tiles that slices shift.
+        if not moved:
+            return None
+        pattern = Move(source.shape, old, new).pattern.replace("-", "_")
+        kind = pattern if pattern in ("all_gather", "all_to_all") else "permute"
+    axes = reduced or _leaving(old, new)
+    if kind == "permute" or not axes:
+        names = {axis.name for axis in axes + _leaving(new, old)}
+        every = all_axes(old.mesh)
+        axes = tuple(a for a in every if a.name in names) if old.mesh == new.mesh else every
+    before = str(tensors.summing(source, reduced))
+    return CollectiveCost(
+        kind,
+        moved,
+        _names(old.mesh, (axis.name for axis in axes)),
+        ways(axes),
+        tensors.groups(old.mesh, axes),
+        before,
+    )
+
+
+def _leaving(old: Sharding, new: Sharding) -> Axes:
+    """The axes that do not keep their place in their dim."""
+    pairs = zip(old.dims, new.dims, strict=True)
+    return tuple(axis for was, now in pairs for axis in after(was, common_prefix(was, now)) or ())
+
+
+def _names(mesh: Mesh, names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(filter(set(names).__contains__, mesh.shape))
+
+
+def explicit_cost(mesh: Mesh, kind: str, groups: np.ndarray, tile_bytes: int) -> CollectiveCost:
+    """`groups` has a row of ranks for each group, padded with -1, or a permute's pairs.
+
+    `tile_bytes` is what each rank puts in.
+
+    >>> mesh = sv.axes.Mesh({"x": 2, "y": 2})
+    >>> explicit_cost(mesh, "all_reduce", np.array([[0, 2], [1, 3]]), 100)[1:]
+    (400, ('x',), 2, <Groups: 2 of 2 ranks>, '')
+    """
+    if not groups.size and kind != "permute":
+        groups = np.arange(mesh.size)[None]
+    sizes = (groups >= 0).sum(axis=1)
+    members = np.where(groups >= 0, groups, groups[:, :1]) % mesh.size
+    places = {axis: index_on(mesh, [axis])[members] for axis in all_axes(mesh)}
+    axes = tuple(axis for axis, place in places.items() if (place != place[:, :1]).any())
+    names = tuple(axis.name for axis in axes)
+    kept = Groups.from_rows(np.where(groups >= 0, members, -1))
+    if kind == "permute":
+        messages = int((groups[:, 0] != groups[:, 1]).sum())
+        return CollectiveCost(kind, messages * tile_bytes, names, ways(axes), kept)
+    tiles = int(group_bytes(kind, sizes, 1).sum())
+    return CollectiveCost(kind, tiles * tile_bytes, names, int(sizes.max()), kept)
+
+
+@dataclass(eq=False)
+class ReshardOp:
+    """One reshard or all-reduce, at one call site. `site` is its producer until a consumer is."""
+
+    node: Node
+    source: Tensor
+    target: Tensor
+    context: Nesting
+    upstream: "ReshardOp | None"
+    site: OpSite
+    role: str
+    tensor_name: str
+    moved_bytes: int = 0  # by its collectives, over all their runs
+
+    @property
+    def reduces(self) -> bool:
+        return self.node.name == "sdy.all_reduce"
+
+
+def collective(
+    cost: CollectiveCost | None, site: OpSite, context: Nesting, tensor: Tensor, **fields: str
+) -> Collective:
+    """The record of a collective, or with no cost, of an op that cannot be costed."""
+    notes = [fields.pop("note", "")]
+    notes += [f"Counted for one pass of the loop at {label(at)}." for at in context.open_loops]
+    notes += [
+        f"Runs only in branch {n} of the conditional at {label(at)}." for at, n in context.branches
+    ]
+    return Collective(
+        kind=cost.kind if cost else "unknown",
+        moved_bytes=cost.moved_bytes if cost else None,
+        where=site.where,
+        axes=cost.axes if cost else (),
+        group_size=cost.group_size if cost else 0,
+        groups=cost.groups if cost else Groups(),
+        count=context.runs,
+        phase=site.phase,
+        implicit=not site.requested,
+        op=site.op,
+        cause=fields.get("cause", site.name),
+        module=site.module,
+        shape=tensor.shape,
+        dtype=element_type(tensor.element)[0],
+        before=fields.get("before", ""),
+        after=fields.get("after", ""),
+        note=" ".join(filter(None, notes)),
+    )
+
+
+class ReshardCosts:
+    """Reads reshards once the traversal has blamed them all."""
+
+    def __init__(self, snapshot: Snapshot, tensors: ShardedTensors) -> None:
+        self._transfers, self._tensors = snapshot.transfers, tensors
+        self._paid: set[ReshardOp] = set()
+        self._cost = cache(lambda transfer: transfer_cost(tensors, transfer))
+
+    def collectives(self, reshard: ReshardOp) -> Iterator[Collective]:
+        for transfer in self._transfers.get(reshard.node.id, ()):
+            if cost := self._cost(transfer):
+                cause = self._cause(reshard, cost)
+                reshard.moved_bytes += cost.moved_bytes * reshard.context.runs
+                named = f" ({cause.tensor_name})" if cause.tensor_name else ""
+                yield collective(
+                    cost,
+                    cause.site,
+                    reshard.context,
+                    transfer.source,
+                    cause=", ".join(filter(None, [cause.site.name, cause.role])) + named,
+                    before=cost.before,
+                    after=self._tensors.text(transfer.target),
+                )
+
+    def round_trip(self, way: tuple[ReshardOp, ...]) -> RoundTrip:
+        """Several ways back can share a way out, which only the first one pays for."""
+        out, back = way[0], way[-1]
+        unpaid = [one for one in way if one not in self._paid]
+        self._paid.update(way)
+        return RoundTrip(
+            out=out.site.where,
+            back=back.site.where,
+            home=self._tensors.text(out.source),
+            away=self._tensors.text(back.source),
+            moved_bytes=sum(self._least_bytes(one) * one.context.runs for one in unpaid),
+            erased=not any(one.moved_bytes for one in way),
+        )
+
+    def _cause(self, last: ReshardOp, cost: CollectiveCost) -> ReshardOp:
+        """Of the reshards that Shardy merged into `last`, the one that the collective is for."""
+        merged = [last]
+        while (one := merged[-1].upstream) and one.node.id not in self._transfers:
+            merged.append(one)
+        if cost.kind in ("all_reduce", "reduce_scatter"):
+            return next((one for one in merged if one.reduces), last)
+        return max(merged, key=lambda one: (self._least_bytes(one), one.site.requested))
+
+    def _least_bytes(self, reshard: ReshardOp) -> int:
+        return 0 if reshard.reduces else self._tensors.moved_bytes(reshard.source, reshard.target)

@@ -1,0 +1,186 @@
+"""The module to analyze: read from a string or a file, or lowered from a JAX function."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardviz.axes.model.mesh import Mesh
+from shardviz.axes.notation.forms import as_mesh
+from shardviz.errors import InputError, unknown
+from shardviz.io.encoding import decode
+from shardviz.programs.jax.internals import with_shardy
+
+MAX_MODULE_BYTES = 2**30
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+class Module(NamedTuple):
+    """`mesh` and `platform` are those that JAX lowered it for, where known."""
+
+    text: str | bytes  # bytes for MLIR's bytecode
+    name: str = "<module>"
+    function: str | None = None
+    mesh: Mesh | None = None
+    platform: str | None = None
+
+
+def read_module(given: object) -> Module:
+    """A string with no brace and no line break is a path."""
+    name = Module("").name
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not set(given) & set("{\n")):
+        name = os.fspath(given)
+        try:
+            if not Path(name).is_file():
+                raise InputError(f"There is no file {name!r}. Pass a module's text, or its path.")
+            with open(name, "rb") as file:
+                given = file.read(min(os.path.getsize(name), MAX_MODULE_BYTES) + 1)
+        except OSError as error:
+            raise InputError(f"Cannot read {name[:200]!r}: {error.strerror}.") from None
+    if not isinstance(given, str | bytes):
+        raise InputError(
+            f"from_mlir takes a module's text or path, not a {type(given).__name__}. "
+            "Pass lowered.as_text(debug_info=True), or use from_jax."
+        )
+    if len(given) > MAX_MODULE_BYTES:
+        raise InputError(
+            "The module is over 1 GiB, which is past the limit. Pass weights to the function as "
+            "arguments, so that they are not written into it."
+        )
+    if isinstance(given, bytes) and given.startswith(b"ML\xefR"):
+        return Module(given, name)
+    try:
+        return Module(decode(given if isinstance(given, bytes) else given.encode()), name)
+    except UnicodeError:
+        raise InputError(
+            f"{name} is neither text nor MLIR bytecode. Save it as UTF-8 text."
+        ) from None
+
+
+def as_platform(platform: str | None) -> str:
+    """By default, the one that JAX itself would lower for here."""
+    if platform is None:
+        import jax.extend
+
+        backend = jax.extend.backend.get_backend()
+        if backend.platform != "gpu":
+            return backend.platform if backend.platform in PLATFORMS else "cpu"
+        return "rocm" if "rocm" in backend.platform_version.lower() else "cuda"
+    if platform not in (*PLATFORMS, "gpu"):
+        raise unknown("platform", platform, PLATFORMS)
+    return "cuda" if platform == "gpu" else platform
+
+
+def copied(tree: Any) -> Any:
+    """The same leaves in new containers, so that a later edit does not change a `rerun`."""
+    import jax
+
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
+def lowered_text(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mesh: Any, platform: str
+) -> str:
+    """`mesh` is one of JAX's, or None."""
+    import jax
+
+    jitted = _jitted(function)
+    if mesh is not None:
+        args, kwargs = jax.tree.map(lambda leaf: _on_mesh(leaf, mesh), (args, kwargs))
+    with with_shardy(), _under(mesh):
+        try:
+            traced = jitted.trace(*args, **kwargs)
+        except RuntimeError as error:
+            # Any other error is the function's own, and its traceback leads to the line.
+            if "requires a non-empty mesh" not in str(error):
+                raise
+            raise InputError(
+                "JAX reads a bare PartitionSpec only under a mesh, and in in_shardings or "
+                "out_shardings only under one that exists. Pass mesh=, and give jit "
+                "jax.NamedSharding(mesh, spec), whose mesh may be an AbstractMesh."
+            ) from error
+        try:
+            return traced.lower(lowering_platforms=(platform,)).as_text(debug_info=True)
+        except (ValueError, NotImplementedError, RuntimeError) as error:
+            raise InputError(
+                f"JAX cannot lower the function for {platform}: {error}\nIf the platform is the "
+                "cause, pass another as platform=. Callbacks and custom partitioning need a mesh "
+                "of devices that exist."
+            ) from error
+
+
+def jax_mesh(mesh: Any, arguments: Any) -> Any:
+    """The mesh that was passed, else the first argument's, else the current one; or None."""
+    import jax
+    from jax.sharding import AbstractMesh, AxisType, Mesh
+
+    meshes = (sharding.mesh for sharding in map(_named, jax.tree.leaves(arguments)) if sharding)
+    found = next(meshes, jax.sharding.get_abstract_mesh())
+    mesh = found if mesh is None else mesh
+    if isinstance(mesh, AbstractMesh | Mesh):
+        return None if mesh.empty else mesh
+    shape = as_mesh(mesh).shape
+    types = dict(zip(found.axis_names, found.axis_types, strict=True))
+    kept = tuple(types.get(name, AxisType.Auto) for name in shape)
+    return AbstractMesh(tuple(shape.values()), tuple(shape), kept) if shape else None
+
+
+@contextmanager
+def _under(mesh: Any) -> Iterator[None]:
+    import jax
+
+    with ExitStack() as stack:
+        if isinstance(mesh, jax.sharding.Mesh):
+            stack.enter_context(jax.set_mesh(mesh))
+        elif mesh is not None:
+            if jax.sharding.get_abstract_mesh().shape_tuple != mesh.shape_tuple:
+                stack.enter_context(jax.set_mesh(None))  # JAX refuses to swap in another size.
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+        yield
+
+
+def _named(leaf: Any) -> Any:
+    import jax
+
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty else None
+
+
+def _on_mesh(leaf: Any, mesh: Any) -> Any:
+    """An argument from other devices keeps its spec, if it has one, and loses its values."""
+    import jax
+
+    sharding = _named(leaf)
+    is_weak = getattr(leaf, "weak_type", False)
+    if sharding is None and isinstance(leaf, jax.Array) and leaf.committed:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=is_weak)
+    if sharding is None or sharding.mesh.shape_tuple == mesh.shape_tuple:
+        return leaf
+    try:
+        moved = jax.NamedSharding(mesh, sharding.spec)
+        moved.shard_shape(leaf.shape)
+    except ValueError as error:
+        raise InputError(
+            f"An argument of shape {leaf.shape} with {sharding.spec} does not fit the mesh "
+            f"{dict(mesh.shape)}. Give a mesh with its axes, in sizes that divide its dims."
+        ) from error
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=moved, weak_type=is_weak)
+
+
+def _jitted(function: Any) -> Any:
+    import jax
+
+    kind = type(function).__name__
+    if isinstance(function, jax.stages.Lowered | jax.stages.Compiled | jax.stages.Traced):
+        raise InputError(
+            f"from_jax takes the jitted function and its arguments, not a {kind}. "
+            "For a lowered one, use from_mlir(lowered.as_text(debug_info=True))."
+        )
+    if not callable(function):
+        raise InputError(
+            f"from_jax takes a jitted function, not a {kind}. "
+            "For a module's text or file, use from_mlir."
+        )
+    return function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)

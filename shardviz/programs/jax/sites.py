@@ -1,0 +1,85 @@
+"""Where in the user's program an op stands."""
+
+import os
+import re
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from shardviz.programs.jax.snapshot import OWN_TEXT, Location, StackFrame
+from shardviz.programs.model.lines import Line, is_library, line_at
+from shardviz.programs.model.program import Phase
+
+_HERE = os.path.dirname(__file__)
+_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap)\(([^()]*)\)")
+_JIT = re.compile(r"\bjit\(([^()]*)\)")
+_PLUMBING = {"", "closed_call"}
+
+
+class Nesting(NamedTuple):
+    """What the calls, loops and branches around an op add to it."""
+
+    runs: int = 1
+    scope: str = ""
+    caller: Line | None = None
+    manual: bool = False  # inside a `shard_map`, where shapes are those of one shard
+    open_loops: tuple[Line, ...] = ()  # those with no known trip count
+    branches: tuple[tuple[Line, int], ...] = ()
+
+    def scope_of(self, place: Location) -> str:
+        return f"{self.scope}/{place.scope}"
+
+
+class OpSite(NamedTuple):
+    """The op that something is blamed on."""
+
+    op: int | None
+    name: str
+    where: Line
+    phase: Phase = "forward"
+    module: str = ""
+    requested: bool = False
+
+
+class SourceLines:
+    """Finds the user's line among frames. `name` and `text` are the module's own."""
+
+    def __init__(self, name: str, text: str | bytes) -> None:
+        self._name, self._text = name, text
+        self.lines = cache(self._lines)
+        self._own_lines = cache(lambda: text.split("\n") if isinstance(text, str) else [])
+
+    def _lines(self, frames: tuple[StackFrame, ...]) -> tuple[Line | None, Line | None]:
+        """The innermost line of the user's own, and the innermost of anyone's."""
+        # Frames beyond the lowering are those that asked for the report.
+        end = next((i for i, one in enumerate(frames) if one.file.startswith(_HERE)), len(frames))
+        own = next((frame for frame in frames[:end] if not is_library(frame.file)), None)
+        return self._line(own) if own else None, self._line(frames[0]) if end else None
+
+    def _line(self, frame: StackFrame) -> Line:
+        if frame.file == OWN_TEXT:
+            code = "".join(self._own_lines()[frame.line - 1 : frame.line])
+            return Line(self._name, frame.line, code=code.strip()[:300])
+        # A module from elsewhere can name any file, and only source code belongs in a report.
+        if frame.file.endswith(".py") or not os.path.exists(frame.file):
+            return line_at(*frame)
+        return Line(*frame)
+
+
+@lru_cache(maxsize=4096)
+def module_of(scope: str) -> str:
+    """A name stack without the jitted function, JAX's transforms and the primitive.
+
+    >>> module_of("/jit(step)/transpose(jvp(layer3))/attention/jit(relu)/max")
+    'layer3/attention/relu'
+    """
+    scope, changed = _JIT.sub(r"\1", re.sub(r"^/jit\([^/]*\)", "", scope)), 1
+    while changed:
+        scope, changed = _TRANSFORM.subn(r"\1", scope)
+    return "/".join(part for part in scope.split("/")[:-1] if part not in _PLUMBING)
+
+
+def phase_of(scope: str, follows_backward: bool) -> Phase:
+    """Outside the differentiated function, whatever uses a gradient is the optimizer."""
+    if "transpose(" in scope:
+        return "backward"
+    return "optimizer" if follows_backward and "jvp(" not in scope else "forward"

@@ -1,0 +1,5 @@
+"""A program as plain values, the same for both frameworks.
+
+program   its collectives, ops, edges and parameters
+lines     places in the user's own code
+"""

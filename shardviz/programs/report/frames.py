@@ -1,0 +1,160 @@
+"""A program's records as DataFrames."""
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from shardviz.programs.model.lines import Line, label
+from shardviz.programs.model.program import Collective, Parameter, Program, axes_name
+
+_PLACE = ["file", "line", "code", "function", "argument", "where"]
+_COLLECTIVE = ["axes", "group_size", "count", "phase", "implicit", "op", "cause", "module"]
+_TENSOR = ["shape", "dtype", "before", "after", "note"]
+_OP = ["phase", "module", "count", "shape", "dtype", "sharding", "bytes", "tile_bytes"]
+
+
+def frames_of(program: Program, ranks: int) -> dict[str, pd.DataFrame]:
+    step = [one for one in program.collectives if one.phase != "setup"]
+    collectives = _collectives(step)
+    return {
+        "lines": _by_line(collectives),
+        "collectives": collectives,
+        "axes": _by_axes(collectives),
+        "setup": _collectives([one for one in program.collectives if one.phase == "setup"]),
+        "parameters": _parameters(program.parameters),
+        "memory": _memory(program.parameters, ranks),
+        "ops": _ops(program),
+        "edges": frame_of(
+            [(one.source, one.target, one.bytes, one.moved_bytes) for one in program.edges],
+            ["source", "target", "bytes", "moved_bytes"],
+        ),
+        "problems": frame_of(
+            [(op.id, json.dumps(dict(op.problem))) for op in program.ops if op.problem],
+            ["op", "problem"],
+        ),
+        **program.tables,
+    }
+
+
+def _kind_counts(collectives: pd.DataFrame) -> str:
+    """How many there are of each kind, costliest first: "2 all_gather, 1 all_reduce"."""
+    counts: Counter[str] = Counter()
+    for kind, count in zip(collectives["kind"], collectives["count"], strict=True):
+        counts[kind] += count
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+
+
+def total(costs: pd.Series) -> int | None:
+    """The sum of the known costs, which may pass 64 bits; None if there are only unknown ones."""
+    known = costs.dropna()
+    return sum(map(int, known)) if len(known) or not len(costs) else None
+
+
+def moved_bytes(collectives: pd.DataFrame) -> int:
+    return total(collectives["moved_bytes"]) or 0
+
+
+def runs(collectives: pd.DataFrame) -> int:
+    """How many collectives run, without the ops that cannot be costed."""
+    return total(collectives["count"][collectives["kind"] != "unknown"]) or 0
+
+
+def frame_of(
+    rows: Sequence[Sequence[Any]], columns: list[str], integers: Sequence[str] = ("op", "count")
+) -> pd.DataFrame:
+    """Bytes and `integers` stay exact, also beside missing values."""
+    frame = pd.DataFrame(rows, columns=columns)
+    for index, name in enumerate(columns):
+        if name.endswith("bytes") or name in integers:
+            frame[name] = _integers([row[index] for row in rows])
+    return frame
+
+
+def _integers(values: list[int | None]) -> Any:
+    if any(value is not None and abs(value) >= 2**63 for value in values):
+        return np.array(values, dtype=float)
+    return pd.array(values, dtype="Int64") if None in values else np.array(values, dtype=np.int64)
+
+
+@functools.lru_cache(maxsize=4096)
+def _place(where: Line) -> tuple[Any, ...]:
+    return where.file, where.line, where.code, where.function, where.argument, label(where)
+
+
+def _fields(record: object, names: Iterable[str]) -> list[Any]:
+    values = (getattr(record, name) for name in names)
+    return [list(value) if isinstance(value, tuple) else value for value in values]
+
+
+def _cost(one: Collective) -> int | None:
+    return None if one.moved_bytes is None else one.moved_bytes * one.count
+
+
+def _costliest_first(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.sort_values("moved_bytes", ascending=False, kind="stable", ignore_index=True)
+
+
+def _collectives(records: Sequence[Collective]) -> pd.DataFrame:
+    rows = [
+        [str(one.kind), _cost(one), *_place(one.where), *_fields(one, _COLLECTIVE + _TENSOR), order]
+        for order, one in enumerate(records)
+    ]
+    columns = ["kind", "moved_bytes", *_PLACE, *_COLLECTIVE, *_TENSOR, "order"]
+    return _costliest_first(frame_of(rows, columns))
+
+
+def _costs(part: pd.DataFrame, everything: int | None) -> tuple[Any, ...]:
+    moved = total(part["moved_bytes"])
+    share = np.nan if moved is None else moved / (everything or 1)
+    return moved, share, total(part["count"]), _kind_counts(part)
+
+
+def _by_line(collectives: pd.DataFrame) -> pd.DataFrame:
+    everything = total(collectives["moved_bytes"])
+    rows = [
+        (where, part["code"].iloc[0], *_costs(part, everything), file, line)
+        for (file, line, where), part in collectives.groupby(["file", "line", "where"], sort=False)
+    ]
+    columns = ["where", "code", "moved_bytes", "share", "count", "kinds", "file", "line"]
+    return _costliest_first(frame_of(rows, columns))
+
+
+def _by_axes(collectives: pd.DataFrame) -> pd.DataFrame:
+    everything = total(collectives["moved_bytes"])
+    groups = collectives.groupby(collectives["axes"].map(axes_name), sort=False)
+    rows = [(name, *_costs(part, everything)) for name, part in groups]
+    return _costliest_first(frame_of(rows, ["axes", "moved_bytes", "share", "count", "kinds"]))
+
+
+def largest_tile(parameter: Parameter) -> int:
+    return int(np.max(parameter.tile_bytes))
+
+
+def _parameters(parameters: Sequence[Parameter]) -> pd.DataFrame:
+    names = ["name", "shape", "dtype", "sharding", "bytes"]
+    rows = [[*_fields(one, names), largest_tile(one)] for one in parameters]
+    return frame_of(sorted(rows, key=lambda row: -row[-1]), [*names, "tile_bytes"])
+
+
+def _memory(parameters: Sequence[Parameter], ranks: int) -> pd.DataFrame:
+    held = np.zeros(ranks, dtype=np.int64)
+    for one in parameters:
+        held += np.asarray(one.tile_bytes, dtype=np.int64)
+    return pd.DataFrame({"rank": np.arange(ranks), "parameter_bytes": held})
+
+
+def _ops(program: Program) -> pd.DataFrame:
+    costs: dict[int | None, int | None] = {}
+    for one in program.collectives:
+        cost, so_far = _cost(one), costs.get(one.op)
+        costs[one.op] = so_far if cost is None else cost + (so_far or 0)
+    rows = [
+        [op.id, op.name, costs.get(op.id, 0), *_place(op.where), *_fields(op, _OP)]
+        for op in program.ops
+    ]
+    return frame_of(rows, ["op", "name", "moved_bytes", *_PLACE, *_OP])

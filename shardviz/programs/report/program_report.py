@@ -1,0 +1,141 @@
+"""The report on a whole program, of either framework."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import pandas as pd
+
+from shardviz.errors import InputError
+from shardviz.programs.model.program import Program
+from shardviz.programs.report.comparison import ComparedProgram, compare_programs
+from shardviz.programs.report.facts import ProgramFacts
+from shardviz.programs.report.findings import findings_of
+from shardviz.programs.report.frames import frames_of, moved_bytes, runs
+from shardviz.report import Finding, Invocation, Origin, Report
+from shardviz.text import byte_size, counted
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+    from shardviz.axes import Plan
+
+
+class ProgramReport(Report[ProgramFacts]):
+    """A program's collectives, each with its cost and the line that causes it.
+
+    >>> import torch, torch.distributed as dist
+    >>> report = sv.programs.trace(lambda: dist.all_reduce(torch.ones(100)), ranks=4)
+    >>> report.collectives[["kind", "moved_bytes", "line"]]
+             kind  moved_bytes  line
+    0  all_reduce         2400     1
+
+    Each of its `frames` is also an attribute: `lines`, `collectives`, `axes`, `setup`,
+    `parameters`, `memory`, `ops` and `edges`. Bytes moved are those that all ranks receive.
+    """
+
+    kind = "program"
+    view = "shardviz.programs.view.program_view:ProgramView"
+    facts_type = ProgramFacts
+
+    _found: Sequence[Finding] = ()
+
+    @classmethod
+    def _of(cls, program: Program, origin: Origin, source: Invocation | None = None) -> Self:
+        ranks = max(origin.ranks, 1)
+        report = cls(ProgramFacts.of(program), frames_of(program, ranks), origin, source)
+        report._found = list(findings_of(program, ranks))
+        return report
+
+    def __getattr__(self, name: str) -> pd.DataFrame:
+        frames = self.__dict__.get("_frames", {})
+        if name not in frames:
+            raise AttributeError(f"This report has no {name!r}. Its frames: {', '.join(frames)}.")
+        return frames[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._frames]
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The size of each mesh axis."""
+        return dict(self.facts.mesh)
+
+    @cached_property
+    def moved_bytes(self) -> int:
+        """What all ranks together receive, setup and ops that cannot be costed aside."""
+        return moved_bytes(self.collectives)
+
+    @cached_property
+    def graph(self) -> nx.DiGraph:
+        """The ops by id, with the columns of `ops` and `edges` as attributes."""
+        import networkx as nx
+
+        graph = nx.DiGraph()
+        graph.add_nodes_from((row.pop("op"), row) for row in self.ops.to_dict("records"))
+        for source, target, size, moved in self.edges.itertuples(index=False):
+            so_far = graph.get_edge_data(source, target, {}).get("moved_bytes", 0)
+            graph.add_edge(source, target, bytes=size, moved_bytes=so_far + moved)
+        return graph
+
+    def plan(self, op: int) -> Plan:
+        """A JAX op, by its id in `ops`, as an axes plan with its steps."""
+        from shardviz.axes import resolve
+
+        if not pd.api.types.is_integer(op) or op not in self.ops["op"].to_numpy():
+            raise InputError(f"There is no op {op!r}. Pass a value of the column `op` of `ops`.")
+        if op not in self._problems:
+            name = self.ops["name"][self.ops["op"] == op].iloc[0]
+            raise InputError(
+                f"Op {op} ({name}) has no plan: only JAX ops with a sharding rule have one. "
+                "`collectives` has the shardings before and after each collective."
+            )
+        problem = json.loads(self._problems[op])
+        if self.facts.is_from_python:  # so suggestions are to be written as its specs are
+            for side in ("operands", "results"):
+                problem[side] = [_as_spec(text, problem["mesh"]) for text in problem[side]]
+        return resolve(**problem)
+
+    @cached_property
+    def _problems(self) -> dict[int, Any]:
+        return dict(self.problems.itertuples(index=False))
+
+    def _headline(self) -> str:
+        if self.facts.stopped:
+            return self.facts.stopped
+        unknown = int(self.collectives["moved_bytes"].isna().sum())
+        rest = f"; {counted(unknown, 'op')} cannot be costed" if unknown else ""
+        if not (count := runs(self.collectives)):
+            return f"No collectives{' after setup' if len(self.setup) else ''}{rest}"
+        verb = "moves" if count == 1 else "move"
+        moved = f"{counted(count, 'collective')} {verb} {byte_size(self.moved_bytes)}"
+        if not self.moved_bytes:
+            return moved + rest
+        top = self.lines.iloc[0]
+        share = "all" if top["share"] == 1 else f"{min(top['share'], 0.99):.0%}"
+        return f"{moved}, {share} of it at {top['where']}{rest}"
+
+    def _findings(self) -> Iterable[Finding]:
+        return self._found
+
+    def _compare(self, other: Self) -> Report:
+        before, after = (
+            ComparedProgram(one.collectives, one.memory, one.findings, one.origin)
+            for one in (self, other)
+        )
+        return compare_programs(before, after)
+
+
+def _as_spec(text: str, mesh: Any) -> str:
+    """Shardy's text as a PartitionSpec, if one can say it."""
+    from shardviz.axes.notation.forms import as_mesh, as_sharding, written_as
+
+    sharding = as_sharding(text, mesh=mesh)
+    if sharding.mesh == as_mesh(mesh) and all(map(str.isprintable, sharding.mesh.shape)):
+        with contextlib.suppress(InputError):
+            return written_as(sharding, "jax")
+    return text

@@ -1,0 +1,163 @@
+"""What each of torch's collective ops is, and what it moves."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from shardviz.comm.group import Group
+from shardviz.comm.kinds import Kind, group_bytes
+from shardviz.comm.mismatch import Call, SplitSizes
+from shardviz.programs.torch import internals
+from shardviz.programs.torch.tensors import size_of, tensors_in
+from shardviz.text import dtype_name
+
+NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
+
+# By how an op's name starts, underscores aside. The first that fits counts.
+_KINDS = {
+    "allreduce": Kind.ALL_REDUCE,
+    "allgather": Kind.ALL_GATHER,
+    "reducescatter": Kind.REDUCE_SCATTER,
+    "alltoall": Kind.ALL_TO_ALL,
+    "sharddimalltoall": Kind.ALL_TO_ALL,
+    "broadcast": Kind.BROADCAST,
+    "scatter": Kind.SCATTER,
+    "gather": Kind.GATHER,
+    "reduce": Kind.REDUCE,
+    "barrier": Kind.BARRIER,
+    "monitoredbarrier": Kind.BARRIER,
+    "send": Kind.SEND,
+    "isend": Kind.SEND,
+    "recv": Kind.RECV,
+    "irecv": Kind.RECV,
+    "batchp2p": "batch",
+}
+_INPUTS = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensors", "tensor")
+_OUTPUTS = ("output", "outputs", "output_tensor", "output_tensors", "output_lists")
+_REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+class DispatchedCall(NamedTuple):
+    """A call, with the objects of torch's that it was made on."""
+
+    call: Call
+    process_group: dist.ProcessGroup
+    group_bytes: int  # received by all members, if each does as this one
+    tensor: torch.Tensor | None
+
+
+def kind_of(op: Any) -> str | None:
+    if op.namespace not in NAMESPACES:
+        return None
+    name = op.__name__.replace("_", "")
+    return next((kind for start, kind in _KINDS.items() if name.startswith(start)), None)
+
+
+def as_group(process_group: dist.ProcessGroup) -> Group:
+    return Group(dist.get_process_group_ranks(process_group), process_group.group_name)
+
+
+def calls_of(
+    kind: str, arguments: dict[str, Any], made: Counter[Group | None]
+) -> Iterator[DispatchedCall]:
+    """The calls that one op makes: one, unless it is a batch of sends and receives.
+
+    `made` counts this rank's earlier calls in each group, and the caller keeps it up to date.
+    """
+    process_group = internals.group_of(arguments)
+    if kind == "batch":
+        batch = zip(arguments["op_list"], arguments["peer_list"], arguments["tensors"], strict=True)
+        for name, peer, tensor in batch:
+            yield _message(name.removeprefix("i"), process_group, peer, [tensor], made)
+        return
+    inputs, outputs = (list(tensors_in(map(arguments.get, one))) for one in (_INPUTS, _OUTPUTS))
+    if kind in (Kind.SEND, Kind.RECV):
+        peer = arguments.get("dst", arguments.get("src"))
+        yield _message(kind, process_group, peer, inputs, made)
+        return
+    group = as_group(process_group)
+    if kind == Kind.BARRIER:
+        yield DispatchedCall(Call(kind, group, made[group]), process_group, 0, None)
+        return
+    given = outputs if kind == Kind.SCATTER else inputs  # only the root of a scatter has inputs
+    call = _call(kind, group, made[group], arguments, given, outputs)
+    if call.splits:
+        me, expected = process_group.rank(), call.splits.expected
+        # By a slice, since too few sizes are torch's to refuse.
+        moved = group.size * (sum(expected) - sum(expected[me : me + 1]))
+    else:
+        moved = _moved_bytes(kind, given, outputs, group.size)
+    yield DispatchedCall(call, process_group, moved, next(iter(given), None))
+
+
+def _message(
+    kind: str,
+    process_group: dist.ProcessGroup,
+    peer: int | None,
+    tensors: list[torch.Tensor],
+    made: Counter[Group | None],
+) -> DispatchedCall:
+    """The bytes go with the send, since a receiver's buffer may be larger than the message."""
+    pair, moved = None, 0
+    if peer is not None:
+        me, other = dist.get_rank(), dist.get_global_rank(process_group, peer)
+        pair = Group.pair(me, other) if kind == Kind.SEND else Group.pair(other, me)
+        moved = size_of(tensors) if kind == Kind.SEND else 0
+    call = Call(kind, pair, made[pair], message_bytes=size_of(tensors[0]))
+    return DispatchedCall(call, process_group, moved, tensors[0])
+
+
+def _call(
+    kind: str,
+    group: Group,
+    sequence: int,
+    arguments: dict[str, Any],
+    given: list[torch.Tensor],
+    outputs: list[torch.Tensor],
+) -> Call:
+    reduction = arguments.get("reduce_op", "")
+    if not isinstance(reduction, str):
+        reduction = _REDUCTIONS[reduction.op()]
+    elements = sum(one.numel() for one in given)
+    if kind == Kind.ALL_GATHER:  # the ranks' inputs may differ in size
+        elements = sum(one.numel() for one in outputs) or elements * group.size
+    root = arguments.get("root_rank", arguments.get("src"))
+    is_split = kind == Kind.ALL_TO_ALL
+    return Call(
+        kind,
+        group,
+        sequence,
+        sizes=(elements,),
+        dtypes=(dtype_name(given[0].dtype) if given else "nothing",),
+        reduction=reduction.lower(),
+        root=None if root is None else group.members[root],
+        splits=_split_sizes(arguments, given, outputs, group.size) if is_split else None,
+    )
+
+
+def _moved_bytes(
+    kind: str, given: list[torch.Tensor], outputs: list[torch.Tensor], ranks: int
+) -> int:
+    if kind == Kind.ALL_REDUCE and given[0].is_sparse:  # every rank gets every other's entries
+        return group_bytes(Kind.ALL_GATHER, ranks, size_of(internals.sparse_parts(given[0])))
+    if kind == Kind.ALL_GATHER and outputs:  # the ranks' inputs may differ in size
+        return ranks * (size_of(outputs) - size_of(given))
+    return group_bytes(kind, ranks, size_of(given))
+
+
+def _split_sizes(
+    arguments: dict[str, Any], given: list[torch.Tensor], outputs: list[torch.Tensor], ranks: int
+) -> SplitSizes:
+    def split(tensors: list[torch.Tensor], rows: list[int] | None) -> tuple[int, ...]:
+        if len(tensors) > 1:
+            return tuple(map(size_of, tensors))
+        if not rows:
+            return (size_of(tensors) // ranks,) * ranks
+        row_bytes = tensors[0].shape[1:].numel() * tensors[0].dtype.itemsize
+        return tuple(count * row_bytes for count in rows)
+
+    sent = split(given, arguments.get("input_split_sizes"))
+    return SplitSizes(sent, split(outputs or given, arguments.get("output_split_sizes")))

@@ -1,0 +1,252 @@
+"""The programs view: the costliest lines, then one line's collectives, ops and plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from shardviz.display import (
+    Axis,
+    Band,
+    Bars,
+    Block,
+    Choice,
+    Control,
+    Mark,
+    Panel,
+    Pick,
+    Section,
+    State,
+    View,
+    markup,
+    palette,
+    rank_bars,
+    ranked_bars,
+)
+from shardviz.display.charts import name_axis
+from shardviz.errors import InputError
+from shardviz.programs.model.program import axes_name
+from shardviz.programs.report.frames import total
+from shardviz.programs.report.program_report import ProgramReport
+from shardviz.programs.view import tables
+from shardviz.programs.view.graph_panel import cost_of, graph_panel, name_of, neighbourhood
+from shardviz.text import byte_size, counted, shorten
+
+MOST_BARS, MOST_LINES, MOST_OPS, MOST_ON_CARD = 8, 60, 12, 5
+_BYTES = Axis(unit="bytes")
+
+
+@dataclass(frozen=True)
+class _OpChoice(Choice):
+    """Its values are "line:op". Any op of the graph will do, until another line is chosen."""
+
+    def accepts(self, value: Any) -> bool:
+        return str(value).partition(":")[0] == self.value.partition(":")[0]
+
+
+class ProgramView(View[ProgramReport]):
+    title = "Program"
+
+    def __init__(self, report: ProgramReport) -> None:
+        super().__init__(report)
+        self._on_line = lru_cache(MOST_LINES)(self._find_on_line)
+        self._line_table = lru_cache(MOST_LINES)(
+            lambda line: tables.line_table(self._on_line(line), self._colours)
+        )
+        self._plan_view = lru_cache(16)(self._make_plan_view)
+
+    def card(self) -> Sequence[Block]:
+        report = self.report
+        blocks: list[Block] = [*self._extra_tables]
+        if len(report.collectives) and "parting" not in report.frames:
+            table = tables.costliest_table(
+                "Costliest collectives", report.collectives, self._colours, MOST_ON_CARD
+            )
+            blocks[:0] = [self._line_bars(None, with_code=True), table]
+        return blocks or self._memory(None)
+
+    def controls(self, state: State) -> Sequence[Control]:
+        lines = self.report.lines.head(MOST_LINES).itertuples()
+        names = {
+            f"{one.Index + 1}. {shorten(one.where)} ({tables.cost(one.moved_bytes)})": one.Index
+            for one in lines
+        }
+        controls: list[Control] = [Choice("line", "line", 0, names)] if names else []
+        if self.report.ops.empty:
+            return controls
+        line, graph = state.get("line", 0), self.report.graph
+        ops = self._ops_on(line)
+        op = self._op(state) if "op" in state else ops[0]
+        options = {
+            f"{one}: {shorten(name_of(graph.nodes[one]), 28)}": f"{line}:{one}"
+            for one in [*ops, *neighbourhood(graph, op)]
+        }
+        controls.append(_OpChoice("op", "op", f"{line}:{ops[0]}", options))
+        if isinstance(plan := self._plan_view(op), View):
+            own = plan.controls(self._plan_state(plan, state))
+            controls += [control for control in own if not control.reruns]
+        return controls
+
+    def blocks(self, state: State) -> Sequence[Block]:
+        blocks: list[Block] = []
+        if len(self.report.lines):
+            line = state["line"]
+            blocks += [self._line_bars(line), self._axis_bars, self._line_table(line)]
+        extra = self._extra_tables
+        blocks = [*extra, *blocks] if self.report.facts.stopped else [*blocks, *extra]
+        if "op" in state:
+            op, line = self._op(state), state.get("line", 0)
+            panel = graph_panel(self.report.graph, op, lambda one: f"{line}:{one}")
+            blocks += [panel, *self._plan_blocks(op, state)]
+        nothing = Section("", markup.faint("No op or collective ran."), wide=True)
+        return [*blocks, *self._memory(state["rank"])] or [nothing]
+
+    def rank_page(self, rank: int) -> Sequence[Block]:
+        mesh, held = self.report.mesh, self.report.memory["parameter_bytes"].iloc[rank]
+        moved = byte_size(self.report.moved_bytes / self.ranks)
+        rows = [["parameters held", byte_size(held)], ["received, as a mean over ranks", moved]]
+        if np.prod([*mesh.values()]) == self.ranks:
+            place = zip(mesh, np.unravel_index(rank, [*mesh.values()]), strict=True)
+            rows.append(["place in the mesh", ", ".join(f"{axis}={at}" for axis, at in place)])
+        return [Section(f"Rank {rank}", markup.table([], rows, right=[1])), *self._memory(rank)]
+
+    def notable_ranks(self) -> Sequence[int]:
+        return [int(self.report.memory["parameter_bytes"].argmax())]
+
+    @cached_property
+    def _colours(self) -> dict[str, str]:
+        """For each mesh axis, in the axes view's order, and then for each set of several."""
+        names = dict.fromkeys([*self.report.mesh, *self.report.axes["axes"]])
+        return {name: palette.colour(index) for index, name in enumerate(names)}
+
+    @cached_property
+    def _extra_tables(self) -> list[Section]:
+        frames = self.report.frames
+        return [tables.extra_table(name, frames[name]) for name in self.report.facts.tables]
+
+    @cached_property
+    def _ops_with_plans(self) -> dict[int, None]:
+        return dict.fromkeys(self.report.problems["op"].tolist())
+
+    def _find_on_line(self, line: int) -> pd.DataFrame:
+        found, place = self.report.collectives, self.report.lines.iloc[line]
+        return found[(found["where"] == place["where"]) & (found["file"] == place["file"])]
+
+    def _ops_on(self, line: int) -> list[int]:
+        """Those that cause its collectives, costliest first; failing that, any worth a look."""
+        graph = self.report.graph
+        causes = self._on_line(line)["op"].dropna() if len(self.report.lines) else ()
+        ops = [int(op) for op in dict.fromkeys(causes) if op in graph]
+        ops.sort(key=lambda op: -cost_of(graph.nodes[op]))
+        return ops[:MOST_OPS] or [next(iter(self._ops_with_plans or graph))]
+
+    @staticmethod
+    def _op(state: State) -> int:
+        return int(state["op"].partition(":")[2])
+
+    @cached_property
+    def _line_costs(self) -> pd.DataFrame:
+        """Bytes by line (rows) and axes (columns), for the lines that get a bar."""
+        parts = (self._on_line(line) for line in range(min(MOST_BARS, len(self.report.lines))))
+        rows = [
+            one["moved_bytes"].astype(float).groupby(one["axes"].map(axes_name)).sum()
+            for one in parts
+        ]
+        return pd.DataFrame([row.to_dict() for row in rows], dtype=float).fillna(0)
+
+    def _line_bars(self, chosen: int | None, *, with_code: bool = False) -> Panel:
+        costs, everything = self._line_costs, self.report.lines
+        lines = everything.head(len(costs))
+        names = [name for name in self._colours if name in costs and costs[name].any()] or [""]
+        hover = [f"{one.where}\n{shorten(one.code, 80)}\n{one.kinds}" for one in lines.itertuples()]
+        marks: list[Mark] = [
+            Bars(
+                range(len(lines)),
+                costs[name].to_numpy() if name else np.zeros(len(lines)),
+                name=name,
+                colour=self._colours.get(name, palette.MUTED),
+                width=0.68,
+                horizontal=True,
+                hover=hover,
+                pick=Pick("line", range(len(lines))),
+                text=[*map(tables.cost, lines["moved_bytes"])] if name == names[-1] else None,
+            )
+            for name in names
+        ]
+        if chosen is not None and chosen < len(lines):
+            marks.append(Band(y=(chosen - 0.5, chosen + 0.5)))
+        labels = [
+            f"{_clipped(one.code, 56 - len(one.where))} · {one.where}"
+            if with_code and one.code and len(one.where) < 40
+            else one.where
+            for one in lines.itertuples()
+        ]
+        rest = everything["moved_bytes"].iloc[len(lines) :]
+        note = f"Left out: {counted(len(rest), 'line')} with {tables.cost(total(rest))}. "
+        return Panel(
+            "Bytes moved, by line and mesh axis",
+            marks,
+            x=_BYTES,
+            y=name_axis(labels),
+            height=56 + 24 * len(lines),
+            note=(note if len(rest) else "") + (self.report.facts.caveat if with_code else ""),
+            hover_by="y",
+        )
+
+    @cached_property
+    def _axis_bars(self) -> Panel:
+        axes = self.report.axes
+        moved = axes["moved_bytes"].to_numpy(dtype=float, na_value=0)
+        panel = ranked_bars("By mesh axis", [*axes["axes"]], moved, x=_BYTES, most=MOST_BARS)
+        marks = [
+            Bars(
+                [at],
+                [size],
+                colour=self._colours[one.axes],
+                width=0.68,
+                horizontal=True,
+                text=[tables.cost(one.moved_bytes)],
+                hover=[f"{one.axes}\n{one.kinds}"],
+            )
+            for at, (one, size) in enumerate(
+                zip(axes.itertuples(), moved[:MOST_BARS], strict=False)
+            )
+        ]
+        return replace(panel, marks=marks, note=f"{panel.note} {self.report.facts.caveat}")
+
+    def _memory(self, rank: int | None) -> list[Block]:
+        parameters, held = self.report.parameters, self.report.memory["parameter_bytes"].to_numpy()
+        if parameters.empty:
+            return []
+        if held.min() == held.max():
+            return [tables.parameter_table(parameters, held[0])]
+        bars = rank_bars("Parameter memory", {"": held}, rank=rank, y=_BYTES, wide=False)
+        return [bars, tables.parameter_table(parameters, None)]
+
+    def _make_plan_view(self, op: int) -> View[Any] | InputError | None:
+        """An error, such as a mesh too large to draw, must not hide the rest of the program."""
+        try:
+            return self.report.plan(op)._make_view() if op in self._ops_with_plans else None
+        except InputError as error:
+            return error
+
+    @staticmethod
+    def _plan_state(plan: View[Any], state: State) -> State:
+        """Inside `shard_map`, a plan's mesh is only part of the program's."""
+        return {**state, "rank": state["rank"] % max(plan.ranks, 1)}
+
+    def _plan_blocks(self, op: int, state: State) -> list[Block]:
+        plan = self._plan_view(op)
+        if not isinstance(plan, View):
+            return [Section("", markup.faint(f"No plan: {plan}"), wide=True)] if plan else []
+        own = self._plan_state(plan, state)
+        defaults = {control.name: control.value for control in plan.controls(own)}
+        title = Section(f"The plan of op {op}", plan.report.headline, wide=True)
+        return [title, *plan.blocks({**defaults, **own})]
+
+
+def _clipped(code: str, width: int) -> str:
+    return code if len(code) <= width else code[: width - 1] + "…"
