@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import shardviz as sv
 from shardviz.programs.jax.module import read_module
 from shardviz.programs.jax.program import program_of
+from tests.references import require
 
 
 def members(program):
@@ -37,6 +38,7 @@ def test_in_pytorch(world, expected, monkeypatch):
     ("axis", "expected"), [("x", [[0, 3], [1, 4], [2, 5]]), ("y", [[0, 1, 2], [3, 4, 5]])]
 )
 def test_in_shardy(axis, expected):
+    require("jax")
     text = """
     sdy.mesh @mesh = <["x"=2, "y"=3]>
     func.func @main(%a: tensor<6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"AXIS"}]>})

@@ -61,9 +61,7 @@ class DataFlow:
 
     def __init__(self) -> None:
         self._maker: dict[int, int] = {}
-        self._unused: dict[
-            int, Redistribution
-        ] = {}  # results of redistributions that nothing has read
+        self._unused: dict[int, Redistribution] = {}  # by a result that nothing has read
         self._numbers = itertools.count()
         self._running: tuple[FrameType, Redistribution] | None = None
 
