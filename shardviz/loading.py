@@ -14,7 +14,7 @@ KINDS = {
     "axes-run": "shardviz.axes.report:Run",
     "axes-tiles": "shardviz.axes.report:Tiles",
     "buckets": "shardviz.buckets.report:BucketReport",
-    "audit": "shardviz.splits.audits.report:AuditReport",
+    "audit": "shardviz.splits.audit.report:AuditReport",
     "splits": "shardviz.splits.report:SplitReport",
     "checkup": "shardviz.cli.doctor.checkup:Checkup",
     "cluster": "shardviz.runtime.driver.status:Status",

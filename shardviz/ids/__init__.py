@@ -19,6 +19,7 @@ The rank streams `share.batches()`. Each `Batch` holds one `Ids` for each column
 - `column`: `Ids`, a tensor on any device or Arrow strings, with or without lengths.
 - `batch`: `Batch`, the columns of some consecutive rows.
 - `share`: `Share`, held in memory (`MemoryShare`) or read through `io` (`ReaderShare`).
+- `sets`: set operations on keys, and `DistinctBuffer`, which keeps each row once.
 
 Integer ids are not copied on the way, so they may be the user's own memory: never write to them.
 """

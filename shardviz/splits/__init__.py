@@ -6,8 +6,8 @@
 """
 
 from shardviz.splits.analysis import analyze
-from shardviz.splits.audits.analysis import audit
-from shardviz.splits.audits.report import AuditReport
+from shardviz.splits.audit.analysis import audit
+from shardviz.splits.audit.report import AuditReport
 from shardviz.splits.on_rank import split_edges, split_nodes
 from shardviz.splits.report import SplitReport
 

@@ -1,14 +1,36 @@
-"""Splitting a graph on ranks, and checking that they agree."""
+"""`analyze`: check the input, distribute it, and collect the ranks' summaries."""
 
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from shardviz.report import Invocation
-from shardviz.runtime import Ranks
+from shardviz.checks import whole
+from shardviz.errors import InputError, unknown
+from shardviz.ids import Ids
+from shardviz.io import names_files
+from shardviz.runtime import PerRank, Ranks, Team, team_for
 from shardviz.splits import on_rank
-from shardviz.splits.preparation import prepare
+from shardviz.splits.model import libraries
+from shardviz.splits.model.graph import anchored_ends, listed_ids
+from shardviz.splits.model.inputs import (
+    ArgumentShare,
+    GraphReader,
+    Listing,
+    Read,
+    attribute_labels,
+    node_values,
+)
+from shardviz.splits.model.partition import Partition
+from shardviz.splits.model.rule import HashFunction, SplitRule
+from shardviz.splits.on_rank.held_nodes import SplitOptions
 from shardviz.splits.report import SplitReport
-from shardviz.splits.rule import HashFunction
-from shardviz.splits.tally import tally
+from shardviz.splits.report.frames import split_facts, split_frames
+from shardviz.splits.report.lookup import DistributedGraph, SplitInvocation
+from shardviz.text import dtype_name
+
+DTYPES = ("int32", "int64")
 
 
 def analyze(
@@ -57,7 +79,147 @@ def analyze(
         world_size: the number of ranks that is asked about, by default those that work.
     """
     arguments = dict(locals())
-    job = prepare(arguments)
-    facts, frames = tally(job.run(on_rank.survey, label="Splitting nodes"), job.study, batch_size)
-    origin = job.team.origin_for(job.study.partition.world_size)
-    return SplitReport(facts, frames, origin, Invocation(analyze, arguments))
+    graph = _distribute(arguments)
+    summaries = graph.run(on_rank.survey, label="Splitting nodes")
+    return SplitReport(
+        split_facts(summaries, graph.options, batch_size),
+        split_frames(summaries, graph.options),
+        graph.team.origin_for(graph.options.partition.world_size),
+        SplitInvocation(analyze, arguments, _distribute, graph.team.in_job),
+    )
+
+
+def _distribute(given: Mapping[str, Any]) -> DistributedGraph:
+    """Check all that can be checked before ranks work, and distribute the input."""
+    edges, nodes, labels = (lifted(given[name]) for name in ("edges", "nodes", "labels"))
+    team = team_for(given["ranks"], edges, nodes, labels)
+    with team.checking():
+        options = _options(given, team)
+        reader = GraphReader(
+            *(given[name] for name in ("column", "src", "dst", "anchor", "supervision"))
+        )
+        _check_inputs(edges, nodes, reader, options.partition, team)
+        reads: list[Read] = [
+            (edges, reader.anchored_edges) if nodes is None else (nodes, reader.nodes)
+        ]
+        graph = nodes if _is_graph(nodes) else edges
+        if nodes is not None and graph is not None:
+            reads.append((graph if edges is None else edges, reader.edges))
+        return DistributedGraph(
+            team, distribute_all(team, reads + label_reads(labels, graph)), options
+        )
+
+
+def label_reads(labels: Any, graph: Any) -> list[Read]:
+    """The labels that were given, or else those that a graph object carries."""
+    is_name = isinstance(labels, str) and "." not in labels and os.sep not in labels
+    if _is_graph(graph) and (labels is None or is_name):
+        return [(graph, partial(attribute_labels, attribute=labels))]
+    return [] if labels is None else [(labels, node_values)]
+
+
+def _is_graph(data: Any) -> bool:
+    return libraries.is_graph(data[0] if isinstance(data, PerRank) else data)
+
+
+def _options(given: Mapping[str, Any], team: Team) -> SplitOptions:
+    rule = SplitRule(*(given[name] for name in ("method", "val", "test", "hash", "seed")))
+    if given["batch_size"] is not None:
+        whole("batch_size", given["batch_size"])
+    world_size = team.world_size(given["world_size"])
+    partition = Partition.of(world_size, given["deal"], given["partition"])
+    return SplitOptions(rule, partition, _id_dtype(given["dtype"]), _focus(given["focus"]))
+
+
+def _check_inputs(
+    edges: Any, nodes: Any, reader: GraphReader, partition: Partition, team: Team
+) -> None:
+    if edges is None and nodes is None:
+        raise InputError("There is nothing to split. Pass edges= or nodes=.")
+    anchored_ends(reader.anchor)
+    if nodes is None and reader.column is not None:
+        raise InputError(
+            "column= names a column of nodes, but only edges were given. Pass the table as nodes=, "
+            "or name the edges' columns with src= and dst=."
+        )
+    if edges is None and (reader.src is not None or reader.dst is not None):
+        raise InputError(
+            "src= and dst= name columns of edges, but only nodes were given. Pass the table as "
+            "edges=, or name the nodes' column with column=."
+        )
+    if nodes is not None and (reader.anchor != "both" or reader.supervision is not None):
+        raise InputError(
+            "anchor= and supervision= choose nodes from edges, but nodes= already lists them. "
+            "Leave out one or the other."
+        )
+    is_divided = team.in_job or isinstance(edges if nodes is None else nodes, PerRank)
+    if is_divided and partition.deal == "slices" and partition.world_size != team.size:
+        raise InputError(
+            f"The input is already divided among {team.size} ranks, so it has no slices for "
+            f"world_size={partition.world_size}. Pass deal='src' or deal='dst' to divide it anew."
+        )
+
+
+def _id_dtype(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    name = dtype_name(dtype)
+    if name not in DTYPES:
+        raise unknown("dtype", dtype, DTYPES)
+    return name
+
+
+def _focus(focus: Any) -> dict[str | None, Ids]:
+    typed = {} if focus is None else focus if isinstance(focus, Mapping) else {None: focus}
+    return {name: listed_ids(ids, "focus") for name, ids in typed.items()}
+
+
+def lifted(data: Any) -> Any:
+    """Turn a dict of PerRanks into a PerRank of dicts."""
+    if not isinstance(data, Mapping):
+        return data
+    values = {key: lifted(value) for key, value in data.items()}
+    sizes = {len(value) if isinstance(value, PerRank) else None for value in values.values()}
+    if sizes <= {None}:
+        return data
+    if len(sizes) > 1:
+        raise InputError(
+            f"Of {list(data)}, either all must be PerRanks of one length, or none. "
+            "Wrap each as sv.PerRank([...]), with an item for every rank."
+        )
+    return PerRank(
+        dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)
+    )
+
+
+def distribute_all(team: Team, reads: Sequence[Read]) -> list[list[ArgumentShare]]:
+    """What `team.run` sends to each rank: its share of every argument."""
+    by_argument = [_shares(team, data, read) for data, read in reads]
+    return [list(share) for share in zip(*by_argument, strict=True)]
+
+
+def _shares(team: Team, data: Any, read: Callable[[Any], Sequence[Listing]]) -> list[ArgumentShare]:
+    indices = team.deal(PerRank(range(team.size)), lambda *_: None)
+    if team.in_job or isinstance(data, PerRank):
+        items = team.deal(data, lambda *_: None)
+        return [
+            ArgumentShare(
+                partial(read, item) if _holds_files(item) else read(item), index, team.size
+            )
+            for index, item in zip(indices, items, strict=True)
+        ]
+    listings = read(data)
+    rows = [listing.table.count() for listing in listings]
+    return [
+        ArgumentShare(
+            [replace(one, table=one.table.part(index, team.size)) for one in listings],
+            index,
+            team.size,
+            rows,
+        )
+        for index in indices
+    ]
+
+
+def _holds_files(data: Any) -> bool:
+    return any(map(_holds_files, data.values())) if isinstance(data, Mapping) else names_files(data)

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import torch
 
 import shardviz as sv
-from shardviz.splits.hashing import Hashed
-from shardviz.splits.rule import Rule
+from shardviz.splits.model.hashing import Hashed
+from shardviz.splits.model.rule import SplitRule
 from tests.benchmarks.harness import Figure, best_time, case, peak_memory, race
 from tests.splits import reference
 
@@ -77,7 +77,7 @@ def labels_on_a_gpu(scale):
         return result
 
     def ours():
-        hashed = Hashed(ids, Rule())
+        hashed = Hashed(ids, SplitRule())
         return finished(hashed.label(hashed.extent)[0])
 
     def theirs():

@@ -17,7 +17,7 @@ EDGES = st.lists(st.tuples(NODES, NODES), min_size=1, max_size=80)
 WORLDS, DEALS = st.sampled_from([1, 3, 4, 9]), st.sampled_from(["slices", "src", "dst"])
 
 
-def holdings(edges, world, deal):
+def held_nodes(edges, world, deal):
     held = defaultdict(set)
     for rank in range(world):
         for row in range(len(edges) * rank // world, len(edges) * (rank + 1) // world):
@@ -28,12 +28,16 @@ def holdings(edges, world, deal):
 
 @sweep(14)
 @given(EDGES, WORLDS, DEALS, FRACTIONS, st.sampled_from(["gigl", "stable"]))
-def test_membership_is_the_same_for_any_world_partition_and_order(edges, world, deal, cut, method):
-    report = analyze(edges, world_size=world, deal=deal, val=cut[0], test=cut[1], method=method)
+def test_membership_is_the_same_for_any_world_partition_and_order(
+    edges, world, deal, fractions, method
+):
+    report = analyze(
+        edges, world_size=world, deal=deal, val=fractions[0], test=fractions[1], method=method
+    )
     nodes = torch.tensor(edges).unique()
-    wanted = reference.by_node(reference.gigl(nodes, *cut))
+    wanted = reference.by_node(reference.gigl(nodes, *fractions))
     if method == "stable":
-        wanted = {node: reference.stable_split(node, *cut) for node in wanted}
+        wanted = {node: reference.stable_split(node, *fractions) for node in wanted}
     assert membership(report) == wanted
     assert Counter(report.totals) == Counter(wanted.values())
     assert report.conflicts.empty and report.origin.measured == (world == 4)
@@ -42,11 +46,13 @@ def test_membership_is_the_same_for_any_world_partition_and_order(edges, world, 
 
 @sweep(14)
 @given(EDGES, WORLDS, DEALS, FRACTIONS)
-def test_the_sorted_rules_conflicts_are_all_found(edges, world, deal, cut):
-    report = analyze(edges, world_size=world, deal=deal, val=cut[0], test=cut[1], method="sorted")
+def test_the_sorted_rules_conflicts_are_all_found(edges, world, deal, fractions):
+    report = analyze(
+        edges, world_size=world, deal=deal, val=fractions[0], test=fractions[1], method="sorted"
+    )
     said = defaultdict(list)
-    for rank, nodes in sorted(holdings(edges, world, deal).items()):
-        for node, split in reference.sorted_splits(nodes, *cut).items():
+    for rank, nodes in sorted(held_nodes(edges, world, deal).items()):
+        for node, split in reference.sorted_splits(nodes, *fractions).items():
             said[node].append((rank, split))
     splits = {node: {split for _, split in claims} for node, claims in said.items()}
     rows = report.conflicts.itertuples()
@@ -59,7 +65,7 @@ def test_the_sorted_rules_conflicts_are_all_found(edges, world, deal, cut):
     report.figure()
 
 
-def test_a_conflict_is_named_with_its_cure():
+def test_a_conflict_is_named_with_its_fix():
     shares = sv.PerRank([[0, 1, 2, 3], [3, 4, 5, 6], [], []])
     report = analyze(nodes=shares, method="sorted", val=0.25, test=0.25, hash=identity)
     assert report.headline == "Leak: 1 of 7 nodes is in different splits on different ranks"

@@ -191,8 +191,8 @@ def test_a_forgotten_reverse_edge_type_exposes_held_out_edges(pyg):
     report = audit(splitter(edge_types=BUYS)(data))
     assert len(report.exposed) == report.totals["val"] + report.totals["test"] > 0
     assert report.headline.startswith("Leak")
-    mended = splitter(edge_types=BUYS, rev_edge_types=("item", "rev_buys", "user"))(data)
-    assert codes(audit(mended)) == []
+    fixed = splitter(edge_types=BUYS, rev_edge_types=("item", "rev_buys", "user"))(data)
+    assert codes(audit(fixed)) == []
 
 
 def test_random_node_split(pyg):

@@ -31,9 +31,9 @@ def test_the_kernels_give_the_rules_bits_under_the_interpreter():
 def test_the_kernels_compile_for_an_h100(name, key, shift):
     # The interpreter runs any Python, and so passes much that the compiler refuses.
     triton = require("triton")
-    from shardviz.splits import gpu_kernels
+    from shardviz.splits.kernels import gpu
 
-    kernel, constants = getattr(gpu_kernels, name), {"shift": shift, "block": gpu_kernels.BLOCK}
+    kernel, constants = getattr(gpu, name), {"shift": shift, "block": gpu.BLOCK}
     types = {"tops": "*u8", "labels": "*u8", "counts": "*i64", "starts": "*i64", "count": "i32"}
     types |= dict.fromkeys(["salt", "last_train", "last_val"], key)
     types |= dict.fromkeys(constants, "constexpr")

@@ -36,7 +36,7 @@ def test_edges_in_memory(edges):
 
 
 @pytest.mark.parametrize("world_size", [4, 7])
-def test_files_are_dealt_by_row_number_like_tensors(tmp_path, world_size):
+def test_files_are_distributed_by_row_number_like_tensors(tmp_path, world_size):
     (tmp_path / "parts").mkdir()
     FRAME.to_csv(tmp_path / "edges.csv.gz", index=False)
     FRAME[:100].to_parquet(tmp_path / "parts/0.parquet", row_group_size=30)

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardviz as sv
-from shardviz.splits import kernels, split_edges, split_nodes
-from shardviz.splits.hashing import hashes_of, mix
-from shardviz.splits.ids import Ids
-from shardviz.splits.rule import Rule
+from shardviz.ids import Ids
+from shardviz.splits import split_edges, split_nodes
+from shardviz.splits.kernels import cpu
+from shardviz.splits.model.hashing import hashes_of, mix
+from shardviz.splits.model.rule import SplitRule
 from tests.splits import reference
 from tests.splits.helpers import FRACTIONS, INT64, identity, sweep
 
@@ -30,9 +31,9 @@ def test_gigls_hashes(function, dtype, hashes):
 
 def test_the_stable_hashes_never_change():
     for dtype in (torch.int64, torch.int32):
-        hashes = hashes_of(torch.tensor([0, 1], dtype=dtype), Rule("stable", seed=7))
+        hashes = hashes_of(torch.tensor([0, 1], dtype=dtype), SplitRule("stable", seed=7))
         assert hashes.tolist() == [5696271268916774783, 433634390194721389]
-    assert hashes_of(Ids.of(["é"], "ids").keys, Rule("stable")).item() == 6533796916510067243
+    assert hashes_of(Ids.of(["é"], "ids").keys, SplitRule("stable")).item() == 6533796916510067243
 
 
 def test_gigls_answer_for_the_lastfm_nodes():
@@ -59,7 +60,7 @@ def test_many_ids_in_threads_keep_order_and_repeats(dtype, val, test):
 @given(st.integers(0, 2**63 - 1), st.integers(0, 2**63 - 1), st.integers(0, 62), FRACTIONS)
 def test_integer_thresholds_equal_the_float_rule_at_and_next_to_them(a, b, shift, fractions):
     least, greatest = sorted((a >> shift >> 3, b >> shift))
-    thresholds = Rule("gigl", *fractions).global_thresholds(least, greatest)
+    thresholds = SplitRule("gigl", *fractions).global_thresholds(least, greatest)
     near = [
         one + step
         for one in (least, greatest, *thresholds)
@@ -82,12 +83,12 @@ def test_stable_depends_on_the_id_alone(ids, fractions, seed):
 
 @sweep(40)
 @given(st.lists(st.integers(0, 60), min_size=1), FRACTIONS)
-def test_sorted_cuts_distinct_hashes_by_position(ids, fractions):
+def test_sorted_divides_distinct_hashes_by_position(ids, fractions):
     parts = split_nodes(ids, val=fractions[0], test=fractions[1], method="sorted")
     assert reference.by_node(parts) == reference.sorted_splits(ids, *fractions)
 
 
-@pytest.mark.parametrize("scatter", dict.fromkeys([kernels.scatter_singly, kernels.scatter]))
+@pytest.mark.parametrize("scatter", dict.fromkeys([cpu.scatter_singly, cpu.scatter]))
 @sweep(60)
 @given(st.integers(0, 700), st.lists(st.integers(0, 2), min_size=1, max_size=9))
 def test_scattering_fills_its_outputs_and_writes_nothing_past_them(scatter, count, mix):

@@ -48,38 +48,43 @@ def words(board):
     return " ".join(block.body.striptags() for block in blocks(board) if hasattr(block, "body"))
 
 
-def cut_places(board):
-    """The different places at which ranks cut, in the close-ups."""
-    close = [block for block in blocks(board) if block.title.startswith("Where each rank cuts")]
-    cuts = [one for panel in close for one in panel.marks if isinstance(one, Lines)]
-    return [place for one in cuts if one.name == "cut" for place in np.unique(one.x).tolist()]
+def threshold_places(board):
+    """The different places of the ranks' thresholds, in the close-ups."""
+    close = [block for block in blocks(board) if block.title.startswith("Where each rank divides")]
+    thresholds = [one for panel in close for one in panel.marks if isinstance(one, Lines)]
+    return [
+        place
+        for one in thresholds
+        if one.name == "threshold"
+        for place in np.unique(one.x).tolist()
+    ]
 
 
-def test_switching_the_method_shows_the_leak_and_then_the_same_node_mended(leaky, opened):
+def test_switching_the_method_shows_the_leak_and_then_the_same_node_fixed(leaky, opened):
     board = opened(leaky)
     node = next(row.node for row in leaky.conflicts.itertuples() if "train" in row.splits)
     assert f"Node {node} is" in words(board) and "scored on a node that it trained on" in words(
         board
     )
-    assert len(cut_places(board)) > 2
+    assert len(threshold_places(board)) > 2
     assert marks(board, JOIN) and marks(board, RING)
 
     assert choose(board, "method", "gigl") == ""
     assert board.reports[0].headline.startswith("No leak")
     assert f"Node {node} is" in words(board) and "✕ leak" not in words(board)
-    assert cut_places(board) == pytest.approx([0.8, 0.9])
+    assert threshold_places(board) == pytest.approx([0.8, 0.9])
     assert not marks(board, JOIN) and not marks(board, RING)
 
     choose(board, "method", "sorted")
     assert board.reports[0].conflict_count == leaky.conflict_count
 
 
-def test_fractions_move_the_cuts(leaky, opened):
+def test_fractions_move_the_thresholds(leaky, opened):
     board = opened(leaky.rerun(method="stable"))
     choose(board, "test", 0.3)
-    assert cut_places(board) == pytest.approx([0.6, 0.7])
+    assert threshold_places(board) == pytest.approx([0.6, 0.7])
     choose(board, "val", 0.0)
-    assert cut_places(board) == pytest.approx([0.7])
+    assert threshold_places(board) == pytest.approx([0.7])
 
 
 def test_looking_up_a_node_draws_the_graph_around_it(leaky, opened):

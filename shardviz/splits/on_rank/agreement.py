@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardviz.errors import InputError
-from shardviz.splits.rule import Rule
+from shardviz.splits.model.rule import SplitRule
 from shardviz.text import name_ranks
 
 
@@ -19,7 +19,7 @@ def _sides(values: Sequence[Any]) -> str:
     return "; ".join(sides[:4]) if len(sides) > 1 else ""
 
 
-def terms(rule: Rule) -> str:
+def terms(rule: SplitRule) -> str:
     """A rule in words that are equal on ranks whose rules are."""
     own = ", own hash" if rule.hash else ""
     return f"(method={rule.method!r}, val={rule.val}, test={rule.test}, seed={rule.seed}{own})"

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -12,39 +10,43 @@ from torch import Tensor
 from shardviz.collectives import all_gather, rank_and_size, together
 from shardviz.collectives.groups import Group
 from shardviz.errors import InputError
+from shardviz.ids.sets import find, where
 from shardviz.io.output import replacing
-from shardviz.splits.arrays import find, where
-from shardviz.splits.inputs.listing import Piece
+from shardviz.splits.model.inputs import ArgumentShare
+from shardviz.splits.model.rule import SPLITS
+from shardviz.splits.on_rank.checking import check
+from shardviz.splits.on_rank.held_nodes import HeldNodes, SplitOptions
 from shardviz.splits.on_rank.owners import MOST_LISTED, Owners
-from shardviz.splits.on_rank.reading import Reading, Study
-from shardviz.splits.on_rank.surveying import check
-from shardviz.splits.rule import SPLITS
+from shardviz.splits.on_rank.summaries import OwnedSplits, SplitChanges
 
 MASKS = 1 << len(SPLITS)
 PART = "part-{:05d}.parquet"
 
 
-def _owned(reading: Reading) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """For each type: this owner's nodes and their splits. A conflict has a row in each split."""
+def _owned(reading: HeldNodes) -> Iterator[OwnedSplits]:
     for name in reading.held:
-        _, ledger = check(reading, name)
-        bits = torch.arange(len(SPLITS), dtype=torch.uint8, device=ledger.masks.device)
-        places = where(((ledger.masks[:, None] >> bits) & 1).flatten().bool())
-        nodes = reading.names[name].spell(ledger.nodes[places // len(SPLITS)], reading.group)
-        yield name, nodes, (places % len(SPLITS)).char().cpu().numpy()
+        _, owned = check(reading, name)
+        bits = torch.arange(len(SPLITS), dtype=torch.uint8, device=owned.masks.device)
+        places = where(((owned.masks[:, None] >> bits) & 1).flatten().bool())
+        nodes = reading.names[name].spell(owned.nodes[places // len(SPLITS)], reading.group)
+        yield OwnedSplits(name, nodes, (places % len(SPLITS)).char().cpu().numpy())
 
 
-def members(pieces: Sequence[Piece], study: Study, *, group: Group) -> list[Any]:
-    return list(_owned(Reading(pieces, study, group)))
+def members(
+    pieces: Sequence[ArgumentShare], study: SplitOptions, *, group: Group
+) -> list[OwnedSplits]:
+    return list(_owned(HeldNodes(pieces, study, group)))
 
 
-def write_members(pieces: Sequence[Piece], study: Study, folder: Path, *, group: Group) -> None:
+def write_members(
+    pieces: Sequence[ArgumentShare], study: SplitOptions, folder: Path, *, group: Group
+) -> None:
     """Each owner writes its nodes to a Parquet file of its own."""
     import pyarrow.parquet as pq
 
     with together(group):
         _prepare(folder)
-    reading = Reading(pieces, study, group)
+    reading = HeldNodes(pieces, study, group)
     forms = {reading.names[name].form for name in reading.held} - {"int32"} or {"int64"}
     node_type = pa.type_for_alias(forms.pop() if len(forms) == 1 else "string")
     schema = pa.schema({"type": pa.string(), "node": node_type, "split": pa.string()})
@@ -87,10 +89,10 @@ def difference(before: Sequence[Tensor], after: Sequence[Tensor]) -> tuple[Tenso
 
 
 def compare(
-    shares: Sequence[Sequence[Piece]], studies: Sequence[Study], *, group: Group
-) -> dict[str, Any]:
+    shares: Sequence[Sequence[ArgumentShare]], studies: Sequence[SplitOptions], *, group: Group
+) -> dict[str, SplitChanges]:
     """Run two analyses, and join their nodes at common owners."""
-    first, second = (Reading(*pair, group) for pair in zip(shares, studies, strict=True))
+    first, second = (HeldNodes(*pair, group) for pair in zip(shares, studies, strict=True))
     result = {}
     for name in dict.fromkeys([*first.held, *second.held]):
         sides = [_nodes_and_masks(reading, name) for reading in (first, second)]
@@ -106,13 +108,13 @@ def compare(
         nodes, was, now = (column[:room] for column in changed)
         names = (first if name in first.held else second).names[name]
         columns = names.spell(nodes, group), was.cpu().numpy(), now.cpu().numpy()
-        result[name] = moves.cpu().numpy(), columns
+        result[name] = SplitChanges(moves.cpu().numpy(), *columns)
     return result
 
 
-def _nodes_and_masks(reading: Reading, name: str) -> tuple[Tensor, Tensor]:
+def _nodes_and_masks(reading: HeldNodes, name: str) -> tuple[Tensor, Tensor]:
     if name not in reading.held:
         nothing = torch.empty(0, dtype=torch.int64, device=reading.device)
         return nothing, nothing.byte()
-    _, ledger = check(reading, name)
-    return ledger.nodes, ledger.masks
+    _, owned = check(reading, name)
+    return owned.nodes, owned.masks

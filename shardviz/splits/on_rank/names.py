@@ -9,14 +9,14 @@ from torch import Tensor
 
 from shardviz.collectives import exchange, rank_and_size
 from shardviz.collectives.groups import Group
-from shardviz.splits.arrays import find, order
-from shardviz.splits.ids import Ids
+from shardviz.ids import Ids
+from shardviz.ids.sets import find, order
 from shardviz.splits.on_rank.agreement import common_form
 
 LEAST_PENDING = 1 << 18
 
 
-class Names:
+class IdNames:
     """The ids of one type. Integers need no store; each string is kept by rank `key % size`."""
 
     def __init__(self, what: str) -> None:

@@ -1,4 +1,7 @@
-"""Every key has one owner rank, where all that is said about it meets."""
+"""Finding conflicts. Each rank splits its own nodes, and sends each decision to the node's owner.
+
+Every key has one owner rank, which so hears all that is said about it, and compares.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from shardviz.collectives import all_gather, exchange, rank_and_size
+from shardviz.collectives import all_gather, exchange, rank_and_size, together
 from shardviz.collectives.groups import Group
-from shardviz.splits.arrays import order, ranges, run_starts, where
+from shardviz.ids.sets import joined, order, ranges, run_starts, where
+from shardviz.splits.model.hashing import Extent, Hashed, widest
+from shardviz.splits.model.rule import SPLITS, SplitRule, Thresholds
+from shardviz.splits.on_rank.names import IdNames
+from shardviz.splits.on_rank.summaries import NodeClaims
 
 ROUND = 1 << 20  # about how many rows an owner takes in at a time
 SAMPLES = 32  # for each range of keys
@@ -20,7 +28,7 @@ MOST_LISTED = 400_000  # rows that all owners together send to the report, for e
 
 
 class Owners:
-    """Ranges of keys, cut at sampled quantiles so that each owner gets about as many rows.
+    """Ranges of keys, bounded by sampled quantiles so that each owner gets about as many rows.
 
     Keys must be int64 and ascending. Rank 0 owns the least, and takes them in ascending rounds.
     """
@@ -35,11 +43,11 @@ class Owners:
         # Staggered, or ranks with like keys would all sample the same few quantiles.
         mine = torch.cat([column[rank * step // self.size :: step] for column in keys])
         sample = torch.cat([*all_gather(mine, group), mine.new_zeros(1)]).sort().values
-        self._cuts = sample[torch.arange(1, parts) * len(sample) // parts].to(mine.device)
+        self._bounds = sample[torch.arange(1, parts) * len(sample) // parts].to(mine.device)
 
     def deliver(self, keys: Tensor, *columns: Tensor) -> Iterator[list[Tensor]]:
         """Send rows to their keys' owners. Each round yields the columns that came, unsorted."""
-        bounds = [0, *torch.searchsorted(keys, self._cuts).tolist(), len(keys)]
+        bounds = [0, *torch.searchsorted(keys, self._bounds).tolist(), len(keys)]
         slices = [slice(*pair) for pair in pairwise(bounds)]
         for turn in range(self.rounds):
             due = slices[turn :: self.rounds]
@@ -50,15 +58,15 @@ class Owners:
                 arrived.append(received)
             yield arrived
 
-    def meet(self, keys: Sequence[Tensor], tags: Tensor) -> Iterator[Meeting]:
+    def grouped(self, keys: Sequence[Tensor], tags: Tensor) -> Iterator[KeyGroups]:
         """`deliver`, with the rows of each item (one key, or two for an edge) side by side."""
         for *columns, arrived_tags in self.deliver(*keys, tags):
             rows = order(*columns)
-            yield Meeting([column[rows] for column in columns], arrived_tags[rows])
+            yield KeyGroups([column[rows] for column in columns], arrived_tags[rows])
 
 
 @dataclass(frozen=True, eq=False)
-class Meeting:
+class KeyGroups:
     """Rows sorted by their `keys`. Equal keys make one item; a row's tag says what was said."""
 
     keys: list[Tensor]
@@ -106,3 +114,102 @@ class Meeting:
 def in_several(masks: Tensor) -> Tensor:
     """Which bit masks of splits have more than one bit."""
     return masks & (masks - 1) != 0
+
+
+@dataclass(frozen=True, eq=False)
+class HeldClaims:
+    """That holder `tag // splits` puts the node `key` in split `tag % splits`. Keys ascend."""
+
+    keys: Tensor
+    tags: Tensor
+
+    @classmethod
+    def of(cls, keys: Sequence[Tensor], tags: Sequence[Tensor], device: torch.device) -> HeldClaims:
+        """Merge runs whose keys each ascend."""
+        all_keys, all_tags = joined(keys, device).long(), joined(tags, device).int()
+        if len(keys) < 2:
+            return cls(all_keys, all_tags)
+        rows = order(all_keys)
+        return cls(all_keys[rows], all_tags[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    claims: HeldClaims
+    extent: Extent | None
+    thresholds: dict[int, Thresholds | None]  # by holder
+
+
+def decide(
+    held: dict[int, Tensor], rule: SplitRule, device: torch.device, group: Group
+) -> Decision:
+    """On every rank: split each holder's keys, just as `split_nodes` would on that holder."""
+    with together(group):  # the user's hash may raise
+        hashed = {holder: Hashed(keys, rule) for holder, keys in held.items()}
+    extent = widest(all_gather(widest(one.extent for one in hashed.values()), group))
+    tags, thresholds = [], {}
+    for holder in held:
+        labels, thresholds[holder] = hashed.pop(holder).label(extent)
+        tags.append(labels.int().add_(holder * len(SPLITS)))
+    return Decision(HeldClaims.of(list(held.values()), tags, device), extent, thresholds)
+
+
+class OwnedNodes:
+    """The nodes that a rank owns, made on every rank from all ranks' claims.
+
+    `nodes` ascend; `masks` has a bit for each split that some rank puts the node in.
+    """
+
+    def __init__(self, claims: HeldClaims, world_size: int, splits: int, group: Group) -> None:
+        self.splits, self._group = splits, group
+        self.owners = Owners(group, claims.keys)
+        self.held = claims.keys.new_zeros((world_size, splits))  # nodes by holder and split
+        self.shared = claims.keys.new_zeros(world_size)  # by holder: those on another too
+        self.conflicted = claims.keys.new_zeros(world_size)
+        self.shared_nodes = 0
+        self._listed: list[tuple[Tensor, Tensor]] = []
+        self._room = MOST_LISTED // rank_and_size(group)[1]
+        rounds = [self._count(one) for one in self.owners.grouped([claims.keys], claims.tags)]
+        self.nodes, self.masks = map(torch.cat, zip(*rounds, strict=True))
+
+    def _count(self, groups: KeyGroups) -> tuple[Tensor, Tensor]:
+        holders, splits = groups.tags // self.splits, groups.tags % self.splits
+        masks = groups.masks(splits, self.splits)
+        is_conflict = in_several(masks)
+        is_shared = groups.any(holders != holders[groups.starts][groups.item])
+        self.held += groups.tags.bincount(minlength=self.held.numel()).view_as(self.held)
+        self.shared_nodes += int(is_shared.sum())
+        self.shared += holders[is_shared[groups.item]].bincount(minlength=len(self.shared))
+        if is_conflict.any():
+            in_conflict = holders[is_conflict[groups.item]]
+            self.conflicted += in_conflict.bincount(minlength=len(self.shared))
+        rows = groups.rows_of(is_conflict, self._room)
+        self._room -= len(rows)
+        self._listed.append((groups.keys[0][rows], groups.tags[rows]))
+        return groups.keys[0][groups.starts], masks
+
+    def conflicts(self) -> Tensor:
+        return self.nodes[in_several(self.masks)]
+
+    def telling_conflicts(self, most: int) -> list[int]:
+        """On every rank: the same few conflicts, first those in train, whose harm is plainest."""
+        rows = where(in_several(self.masks))
+        rows = rows[order(~self.masks[rows] & 1)[:most]]
+        mine = list(zip((~self.masks[rows] & 1).tolist(), self.nodes[rows].tolist(), strict=True))
+        ranked = sorted(pair for part in all_gather(mine, self._group) for pair in part)
+        return [key for _, key in ranked[:most]]
+
+    def by_rank(self) -> np.ndarray:
+        return torch.column_stack([self.held, self.shared, self.conflicted]).cpu().numpy()
+
+    def listed_conflicts(self, names: IdNames) -> NodeClaims:
+        """On every rank: the claims on as many of its conflicts as the report has room for."""
+        keys, tags = map(torch.cat, zip(*self._listed, strict=True))
+        return NodeClaims(names.spell(keys, self._group), tags.cpu().numpy())
+
+
+def mask_counts(masks: Tensor) -> dict[int, int]:
+    """How many items have each set of splits."""
+    if masks.dtype == torch.uint8:
+        return {mask: count for mask, count in enumerate(masks.bincount().tolist()) if count}
+    return dict(zip(*(one.tolist() for one in masks.unique(return_counts=True)), strict=True))

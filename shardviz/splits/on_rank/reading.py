@@ -1,132 +1,165 @@
-"""From a rank's pieces to the distinct nodes of each rank that it stands for."""
+"""Streaming a rank's shares, and what an analysis and an audit both keep: names and labels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shardviz.collectives import all_gather, together
+from shardviz.collectives import all_gather, group_device
 from shardviz.collectives.groups import Group
 from shardviz.errors import InputError
-from shardviz.splits.ids import Ids
-from shardviz.splits.inputs.listing import Listing, Piece
-from shardviz.splits.inputs.partition import Partition
-from shardviz.splits.inputs.tables import Batch
-from shardviz.splits.on_rank.agreement import agreed_form, common_form, require_same_options, terms
-from shardviz.splits.on_rank.holdings import Holdings
-from shardviz.splits.on_rank.intake import Intake, Source, union
-from shardviz.splits.rule import Rule
+from shardviz.ids import Batch, ReaderShare
+from shardviz.ids.sets import distinct_rows, find, joined
+from shardviz.runtime import set_progress
+from shardviz.splits.model.graph import NODE
+from shardviz.splits.model.inputs import ArgumentShare, Listing
+from shardviz.splits.on_rank.agreement import agreed_form
+from shardviz.splits.on_rank.names import IdNames
+from shardviz.splits.on_rank.owners import OwnedNodes
+from shardviz.splits.on_rank.summaries import ClassCounts
 
-MOST_KEPT_EDGES = 250_000  # on each rank, to draw from
+MOST_CLASSES = 100_000
+
+READING = 0.7  # about how much of the whole work it is
+
+
+class NodeLabels:
+    """The (node, label) pairs of one node type that this rank has read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._names = IdNames("label")
+        self._nodes: list[Tensor] = []
+        self._labels: list[Tensor] = []
+
+    def add(self, batch: Batch) -> None:
+        nodes, labels = batch.columns
+        self._names.note(labels)
+        self._nodes.append(nodes.keys.to(self._device).long())
+        self._labels.append(labels.keys.to(self._device).long())
+
+    def count(self, owned: OwnedNodes, splits: Sequence[str], group: Group) -> ClassCounts:
+        """On every rank: its own nodes by class and split, and how many of them have a label."""
+        forms = all_gather(self._names.form, group)
+        self._names.publish(agreed_form(forms, "label", exact=False), group)
+        pairs = distinct_rows(joined(self._nodes, self._device), joined(self._labels, self._device))
+        arrived = map(torch.cat, zip(*owned.owners.deliver(*pairs), strict=True))
+        keys, labels = distinct_rows(*arrived)
+        at, found = find(owned.nodes, keys)
+        classes, class_of = labels[found].unique(return_inverse=True)
+        if max(all_gather(len(classes), group)) > MOST_CLASSES:
+            raise InputError(
+                f"labels= has over {MOST_CLASSES:,} classes, so its values look like ids. "
+                "Give the node first and its class second."
+            )
+        own = owned.masks[at[found]]
+        counts = [
+            class_of[(own >> bit) & 1 == 1].bincount(minlength=len(classes))
+            for bit in range(len(splits))
+        ]
+        return ClassCounts(
+            self._names.spell(classes, group),
+            torch.stack(counts, dim=1).cpu().numpy(),
+            len(keys[found].unique_consecutive()),
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
-    """The options of an analysis, as ranks need them."""
+class ListingShare:
+    """A listing and the share that it came in. It is a slice of `rows` rows, if that is known."""
 
-    rule: Rule
-    partition: Partition
-    dtype: str | None = None
-    focus: dict[str | None, Ids] = field(default_factory=dict)  # by node type; None is any
-
-
-@dataclass(frozen=True, eq=False)
-class KeptEdges:
-    types: tuple[str, ...]
-    ends: list[Tensor]
+    listing: Listing
+    share: ArgumentShare
+    rows: int | None
 
 
-class Reading(Intake):
-    """Made on every rank. `held` and `dtypes` then have the same node types everywhere."""
+class ShareReading:
+    """Ids' names and labels by node type, and what could not be read."""
 
-    def __init__(self, pieces: Sequence[Piece], study: Study, group: Group) -> None:
-        super().__init__(group)
-        self.study = study
-        self.held: dict[str, Holdings] = {}
-        self.dtypes: dict[str, torch.dtype] = {}
-        self.edges: list[KeptEdges] = []
-        self.has_all_edges = True
-        self.known_nodes: dict[str, int] = {}
-        self._forms: dict[str, str] = {}
-        self._strayed = False  # whether keys were read for a holder that another rank stands for
-        with together(group):
-            sources = list(self.sources(pieces))
-            lists = sum(source.listing.role == "edges" for source in sources)
-            for source in sources:
-                self._read(source, MOST_KEPT_EDGES // max(1, lists))
-        self.agree()
-        self._settle()
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.device = group_device(group)
+        self.names: dict[str, IdNames] = {}
+        self.labels: dict[str, NodeLabels] = {}
+        self.missing = 0
+        self.guesses: set[str] = set()
+        self._due = self._done = 0
+        self._places: dict[tuple[str, bool | None], str] = {}  # by node type and `Rows.is_hex`
+        self._were_labels_given = False  # rather than found on a graph
 
-    def _read(self, source: Source, room: int) -> None:
-        listing, row = source.listing, source.listing.table.first_row
-        room = room if listing.role == "edges" else 0
-        for end in listing.anchors:
-            self.held.setdefault(listing.types[end], Holdings())
-        if source.rows is not None:
-            self.known_nodes.update(listing.known_nodes)
-        for batch in self.batches(listing):
-            if listing.anchors and len(batch.columns[0]):
-                self._hold(batch, listing, self._holders(batch, source, row))
-            if room > 0:
-                self._keep([column[:room] for column in batch.columns], listing)
-            row, room = row + batch.rows, room - len(batch.columns[0])
-            if room < 0 and listing.role == "edges":
-                self.has_all_edges = False
-                if not listing.anchors:
-                    break
+    def sources(self, shares: Sequence[ArgumentShare]) -> Iterator[ListingShare]:
+        """The listings of nodes and edges. Those of labels are read on the way."""
+        self._due = sum(sum(share.rows) // share.parts for share in shares)
+        for share in shares:
+            for listing, rows in share.listings():
+                self._refuse_mixed_radix(listing)
+                if listing.role in ("labels", "carried labels"):
+                    self._were_labels_given |= listing.role == "labels"
+                    self._read_labels(listing)
+                    continue
+                for node_type in listing.types:
+                    self.names.setdefault(node_type, IdNames(node_type))
+                self.guesses |= {listing.guess} - {""}
+                yield ListingShare(listing, share, rows)
 
-    def _holders(self, batch: Batch, source: Source, row: int) -> Tensor | int:
-        partition = self.study.partition
-        if partition.deal == "slices" and partition.world_size == source.piece.parts:
-            return source.piece.index
-        self._strayed = True
-        if partition.deal != "slices":
-            return partition.by_node(batch, source.listing).to(self.device)
-        assert source.rows is not None  # a piece that is no slice was refused beforehand
-        return partition.by_row(batch, row, source.rows).to(self.device)
+    def batches(self, listing: Listing) -> Iterator[Batch]:
+        for batch in listing.batches():
+            self.missing += batch.missing
+            yield batch
+            self._done += batch.rows
+            set_progress(READING * self._done / max(self._due, self._done, 1) * bool(self._due))
 
-    def _hold(self, batch: Batch, listing: Listing, holders: Tensor | int) -> None:
-        for end in listing.anchors:
-            ids, name = batch.columns[end], listing.types[end]
-            self._check_dtype(ids)
-            self.names[name].note(ids)
-            self._forms[name] = common_form(self._forms.get(name), ids.form, name)
-            self.held[name].add(ids.keys.to(self.device), holders)
+    def _refuse_mixed_radix(self, listing: Listing) -> None:
+        """The same digits would be two different nodes, and so hide a leak."""
+        if not isinstance(table := listing.table, ReaderShare):
+            return
+        for node_type, column in zip(listing.types, table.names, strict=False):
+            self._places[node_type, table.rows.is_hex(column)] = f"{table.rows.name} ({column!r})"
+            sure, unsure = (self._places.get((node_type, is_hex)) for is_hex in (True, None))
+            if sure and unsure:
+                raise InputError(
+                    f"The ids in {sure} are hexadecimal, and those in {unsure} could be either "
+                    "that or decimal. Say which with sv.File(path, ids='hex') or ids='integer'."
+                )
 
-    def _check_dtype(self, ids: Ids) -> None:
-        dtype = self.study.dtype
-        if dtype and ids.is_text:
-            raise InputError(f"dtype={dtype!r} is for integer ids, and these are strings.")
-        if dtype == "int32" and (changed := ids.keys != ids.keys.int()).any():
-            value = Ids(ids.keys[changed], ids.unsigned).spelled()[0]
-            raise InputError(f"The id {value} does not fit dtype='int32'. Use 'int64'.")
+    def _read_labels(self, listing: Listing) -> None:
+        labels = self.labels.setdefault(listing.types[0], NodeLabels(self.device))
+        for batch in listing.batches():
+            labels.add(batch)
 
-    def _keep(self, columns: list[Ids], listing: Listing) -> None:
-        for ids, name in zip(columns, listing.types, strict=True):
-            self.names[name].note(ids)
-        ends = [ids.keys.to(self.device, torch.int64, copy=True) for ids in columns]
-        self.edges.append(KeptEdges(listing.types, ends))
+    def count_classes(
+        self, node_type: str, owned: OwnedNodes, splits: Sequence[str]
+    ) -> ClassCounts | None:
+        """On every rank: its own nodes by class and split, if the type has labels."""
+        labels = self.labels.get(node_type)
+        return None if labels is None else labels.count(owned, splits, self.group)
 
-    def _settle(self) -> None:
-        study, group = self.study, self.group
-        world_size = study.partition.world_size
-        options = f"{terms(study.rule)} for {world_size} ranks by {study.partition.deal}"
-        mine = options, list(self.held), self._forms, self._strayed
-        everyones, types, forms, strayed = zip(*all_gather(mine, group), strict=True)
-        require_same_options(everyones)
-        self.held = {name: self.held.get(name) or Holdings() for name in union(types)}
-        exact = study.dtype is None and study.rule.method != "stable"
-        for name, holdings in self.held.items():
-            form = agreed_form([one.get(name) for one in forms], name, exact=exact)
-            self.dtypes[name] = torch.int32 if (study.dtype or form) == "int32" else torch.int64
-            if any(strayed):
-                holdings.send_home(world_size, self.device, group)
-        self.match_labels(list(self.held))
+    def agree(self) -> None:
+        """On every rank: come to the same node types, in the same order, with the same forms."""
+        own_forms = {name: names.form for name, names in self.names.items()}
+        mine = own_forms, list(self.labels), self._were_labels_given
+        forms, labelled, were_given = zip(*all_gather(mine, self.group), strict=True)
+        self._were_labels_given = any(were_given)
+        self.names = {name: self.names.get(name) or IdNames(name) for name in union(forms)}
+        for name, names in self.names.items():
+            form = agreed_form([one.get(name) for one in forms], name, exact=False)
+            names.publish(form, self.group)
+        self.labels = {
+            name: self.labels.get(name) or NodeLabels(self.device) for name in union(labelled)
+        }
 
-    def focus(self, node_type: str) -> Tensor:
-        """The keys of the nodes that the user asked about."""
-        ids = self.study.focus.get(node_type, self.study.focus.get(None))
-        if ids is None or ids.is_text != (self.names[node_type].form == "string"):
-            return torch.empty(0, dtype=torch.int64, device=self.device)
-        return ids.keys.to(self.device).long()
+    def match_labels(self, node_types: Sequence[str]) -> None:
+        """Labels without a type belong to the only type there is; others must name theirs."""
+        if list(self.labels) == [NODE] and len(node_types) == 1:
+            self.labels = {node_types[0]: self.labels[NODE]}
+        if self._were_labels_given and not self.labels.keys() & self.names.keys():
+            raise InputError(
+                f"labels= is for the node types {list(self.labels)}, but the types here are "
+                f"{list(node_types)}. Pass a dict from node type to labels."
+            )
+
+
+def union(collections: Sequence) -> list:
+    """Each item once, in the order in which ranks name them."""
+    return list(dict.fromkeys(item for collection in collections for item in collection))

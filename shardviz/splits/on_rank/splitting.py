@@ -14,12 +14,19 @@ import torch
 from shardviz.collectives import all_gather, together
 from shardviz.collectives.groups import Group
 from shardviz.errors import InputError
-from shardviz.splits.anchors import PLAIN_EDGE, anchored_ends, checked_edge_type, supervised
-from shardviz.splits.arrays import distinct
-from shardviz.splits.hashing import Extent, Hashed, by_label, widest
-from shardviz.splits.ids import NODE, Ids, edge_ends
+from shardviz.ids import Ids
+from shardviz.ids.sets import distinct
+from shardviz.splits.model.graph import (
+    NODE,
+    PLAIN_EDGE,
+    anchored_ends,
+    checked_edge_type,
+    edge_ends,
+    supervised,
+)
+from shardviz.splits.model.hashing import Extent, Hashed, by_label, widest
+from shardviz.splits.model.rule import SPLITS, HashFunction, SplitRule
 from shardviz.splits.on_rank.agreement import agreed_form, common_form, require_same_options, terms
-from shardviz.splits.rule import SPLITS, HashFunction, Rule
 
 
 def split_nodes(
@@ -115,7 +122,7 @@ def _split(
 ) -> dict[str, tuple[Any, ...]]:
     alone = isinstance(method, str) and method == "stable"
     with nullcontext() if alone else together(group):
-        rule = Rule(method, val, test, hash, seed)
+        rule = SplitRule(method, val, test, hash, seed)
         typed = read()
         hashed = {name: Hashed(ids.keys, rule) for name, ids in typed.items()}
     extents = {} if alone else _agree(typed, hashed, rule, group)
@@ -129,7 +136,7 @@ def _split(
 
 
 def _agree(
-    typed: dict[str, Ids], hashed: dict[str, Hashed], rule: Rule, group: Group
+    typed: dict[str, Ids], hashed: dict[str, Hashed], rule: SplitRule, group: Group
 ) -> dict[str, Extent | None]:
     """Each type's hash range over all ranks, once it is sure that they hash alike."""
     mine = {name: (ids.form, hashed[name].extent) for name, ids in typed.items() if len(ids)}

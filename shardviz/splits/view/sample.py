@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardviz.errors import InputError
-from shardviz.splits.findings import noun
-from shardviz.splits.lookup import members_of
+from shardviz.splits.model.rule import HASH_END, SPLITS
 from shardviz.splits.report import SplitReport
-from shardviz.splits.rule import HASH_END, SPLITS
+from shardviz.splits.report.findings import noun
+from shardviz.splits.report.lookup import members_of
 from shardviz.text import shorten
 
 MOST_EXAMPLES = 6
@@ -28,21 +28,22 @@ def is_leak(claims: list[Claim]) -> bool:
     return len({claim.split for claim in claims}) > 1
 
 
-class Sample:
+class NodeSample:
     """The type must have nodes."""
 
     def __init__(self, report: SplitReport, node_type: str) -> None:
         self.report, self.type, self.noun = report, node_type, noun(node_type)
-        self.about = report._facts["types"][node_type]
+        self.about = report.facts.types[node_type]
         counts = report.counts[report.counts["type"] == node_type]
         self.counts = {split: counts[split].to_numpy() for split in SPLITS}
         self.holders = np.flatnonzero(sum(self.counts.values()))
         self._start, self._length = self._line()
-        self.windows = [one and tuple(map(self.place, one)) for one in self.about["windows"]]
+        self.windows = [tuple(map(self.place, one or ())) for one in self.about.windows]
 
     def _line(self) -> tuple[int, int]:
-        """The hash at 0% and the hashes in 100%, so that a rule's cuts fall on its fractions."""
-        method, (least, greatest) = self.report._facts["method"], self.about["extent"]
+        """The hash at 0% and the hashes in 100%, so that thresholds fall on their fractions."""
+        assert self.about.extent is not None
+        method, (least, greatest) = self.report.facts.method, self.about.extent
         if method == "stable":
             return 0, HASH_END
         return least, max(1, greatest if method == "gigl" and least >= 0 else greatest - least)
@@ -51,21 +52,23 @@ class Sample:
         return (hashed - self._start) / self._length
 
     @cached_property
-    def cuts(self) -> np.ndarray:
+    def thresholds(self) -> np.ndarray:
         """By rank, where val and test begin: infinite if they never do, NaN if unknown."""
-        cuts = np.full((self.report.origin.ranks, 2), np.nan)
+        thresholds = np.full((self.report.origin.ranks, 2), np.nan)
         rows = self.report.thresholds[self.report.thresholds["type"] == self.type]
         for index, name in enumerate(("val_hash", "test_hash")):
             hashes = rows[name].to_numpy(object, na_value=None)
             early = 0.5 / self._length  # so that the first node of a split lies inside it
             places = [np.inf if one is None else self.place(one) - early for one in hashes]
-            cuts[rows["rank"], index] = places
-        return cuts
+            thresholds[rows["rank"], index] = places
+        return thresholds
 
     @cached_property
     def claims(self) -> dict[Any, list[Claim]]:
         """Every rank's word on each sampled node, in the order of the nodes' hashes."""
-        rows = members_of(self.report, self.type).sort_values("hash", kind="stable")
+        rows = members_of(self.report.facts, self.report.members, self.type).sort_values(
+            "hash", kind="stable"
+        )
         claims: dict[Any, list[Claim]] = {}
         columns = (rows[name].tolist() for name in ("node", "rank", "split", "hash"))
         for node, rank, split, hashed in zip(*columns, strict=True):
@@ -92,8 +95,8 @@ class Sample:
 
     @cached_property
     def examples(self) -> list[Any]:
-        """The nodes that tell most: those in focus, leaks, then shared ones nearest to a cut."""
-        seeds = [node for name, node in self.report._facts["seeds"] if name == self.type]
+        """The nodes in focus, then leaks, then shared nodes that are nearest to a threshold."""
+        seeds = [node for name, node in self.report.facts.seeds if name == self.type]
         middles = [sum(window) / 2 for window in self.windows if window] or [0]
 
         def dullness(node: Any) -> tuple[bool, float]:
@@ -106,7 +109,7 @@ class Sample:
 
     def parsed(self, text: str) -> Any:
         """An id as the user typed it."""
-        form = self.about["form"]
+        form = self.about.form
         if form == "string":
             return text
         digits = text.replace(",", "").removeprefix("-")

@@ -6,11 +6,11 @@ from typing import Any
 from markupsafe import Markup
 
 from shardviz.display import Section, markup, palette
-from shardviz.splits.findings import disagreement, noun, ranks_by_split, some_ranks
-from shardviz.splits.lookup import locate
+from shardviz.splits.model.rule import SPLITS
 from shardviz.splits.report import SplitReport
-from shardviz.splits.rule import SPLITS
-from shardviz.splits.view.sample import Claim, Sample, is_leak
+from shardviz.splits.report.findings import disagreement, noun, ranks_by_split, some_ranks
+from shardviz.splits.report.lookup import locate
+from shardviz.splits.view.sample import Claim, NodeSample, is_leak
 from shardviz.text import counted, shorten
 
 COLOURS = {split: palette.colour(index) for index, split in enumerate(SPLITS)}
@@ -18,10 +18,10 @@ MOST_COLUMNS = 6  # in a larger world, ranks are listed by split
 
 RULES = {
     "sorted": "Under “sorted”, each rank orders its own nodes by hash and holds out the last ones. "
-    "Ranks have different nodes, so each cuts in a different place.",
-    "gigl": "Under “gigl”, the ranks first agree on the range of all hashes, so they all cut in "
-    "the same place.",
-    "stable": "Under “stable”, the cuts are fixed, so a node's split depends on its id alone.",
+    "Ranks have different nodes, so each has different thresholds.",
+    "gigl": "Under “gigl”, the ranks first agree on the range of all hashes, so they all have "
+    "the same thresholds.",
+    "stable": "Under “stable”, the thresholds are fixed, so a node's split depends only on its id.",
 }
 
 
@@ -55,16 +55,16 @@ def hover(kind: str, node: Any, claims: Sequence[Claim]) -> str:
     return f"{kind} {shorten(str(node))}\n{disagreement(row) or 'in no split'}"
 
 
-def _named(sample: Sample, node: Any) -> Markup:
+def _named(sample: NodeSample, node: Any) -> Markup:
     return markup.strong(sample.noun[0].upper(), sample.noun[1:], " ", shorten(str(node)))
 
 
-def story(sample: Sample) -> Section:
+def story(sample: NodeSample) -> Section:
     """The rule in a sentence, and what it did to one node."""
-    rule = RULES[sample.report._facts["method"]]
-    if not sample.about["shared"]:
+    rule = RULES[sample.report.facts.method]
+    if not sample.about.shared:
         rule += f" No {sample.noun} is on more than one rank, so none can leak."
-    if not sample.examples or not sample.about["shared"]:
+    if not sample.examples or not sample.about.shared:
         return Section("", markup.paragraph(rule), wide=True)
     node = sample.examples[0]
     claims = sample.claims[node]
@@ -85,7 +85,7 @@ def _mark(claims: list[Claim]) -> Markup:
     return markup.styled("span", f"color:{palette.GREEN};white-space:nowrap", "✓ agreed")
 
 
-def table(sample: Sample, most: int | None = None) -> list[Section]:
+def table(sample: NodeSample, most: int | None = None) -> list[Section]:
     """What each rank says of a few shared nodes."""
     title, ranks = "What each rank says", sample.report.origin.ranks
     nodes = sample.examples[:most]
@@ -98,7 +98,7 @@ def table(sample: Sample, most: int | None = None) -> list[Section]:
         chips = {rank: markup.chip(split, COLOURS[split]) for rank, split, _ in claims}
         cells = [_sides(claims)] if ranks > MOST_COLUMNS else map(chips.get, range(ranks))
         rows.append([markup.code(shorten(str(node))), *cells, _mark(claims)])
-    shared, conflicts = counted(sample.about["shared"], sample.noun), sample.about["conflicts"]
+    shared, conflicts = counted(sample.about.shared, sample.noun), sample.about.conflicts
     outcome = (
         f"{conflicts:,} in conflict; see report.conflicts" if conflicts else "none in conflict"
     )
@@ -106,12 +106,15 @@ def table(sample: Sample, most: int | None = None) -> list[Section]:
     return [Section(title, markup.table([shorten(sample.type), *header, ""], rows), note=note)]
 
 
-def looked_up(sample: Sample, node: Any) -> Section:
+def looked_up(sample: NodeSample, node: Any) -> Section:
     if claims := sample.claims.get(node):
         words = markup.join([" is ", _sides(claims), ". ", _mark(claims)], "")
     else:
-        row = locate(sample.report, [node], sample.type, ask=False).iloc[0]
-        is_absent = row["ranks"] is not None or sample.report._invocation is not None
+        report = sample.report
+        row = locate(
+            report.facts, report.members, report._call, [node], sample.type, ask=False
+        ).iloc[0]
+        is_absent = row["ranks"] is not None or report._call is not None
         words = markup.text(" is on no rank." if is_absent else " is not in this report's sample.")
         if row["split"]:
             chip = markup.chip(row["split"], COLOURS[row["split"]])

@@ -1,0 +1,214 @@
+"""Splits in every form that `audit` takes, as listings.
+
+Their roles: a split's own "items" (nodes or edges), its "negatives", the "messages" that its model
+may pass along, and the whole graph's "nodes" and "edges".
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from shardviz.checks import is_whole, whole
+from shardviz.errors import InputError
+from shardviz.io import open_rows
+from shardviz.splits.model import libraries
+from shardviz.splits.model.columns import ChosenColumns, holds_edges, with_columns
+from shardviz.splits.model.graph import NODE, EdgeType, is_edge_type, is_pairs, is_row
+from shardviz.splits.model.inputs import GraphReader, Listing, checked_node_type, is_table
+from shardviz.splits.model.rule import SPLITS
+
+MASKED_SPLITS = ("train", "val", "valid", "test")
+SPLIT_COLUMN, TYPE_COLUMN = "split", "type"
+LEAST_NUMERIC_MASK = 16  # fewer zeros and ones may well be ids
+REVERSE_PREFIX = "rev_"  # of the relations that PyG's ToUndirected adds
+
+# What an audit counts. Each is also the name of the frame that lists the offenders.
+AuditCheck = Literal["conflicts", "exposed", "false_negatives", "unassigned", "reversed"]
+
+
+@dataclass(frozen=True)
+class AuditReader(GraphReader):
+    def splits(self, data: Any) -> list[Listing]:
+        if isinstance(data, list | tuple) and len(data) == 3 and all(map(_is_one_split, data)):
+            data = dict(zip(SPLITS, data, strict=True))
+        if libraries.is_pyg(data):
+            return self._masked_graph(data)
+        if is_table(data):
+            return [self._with_split_column(data)]
+        if not isinstance(data, Mapping):
+            raise InputError(
+                f"This {type(data).__name__} names no splits. Pass a dict such as "
+                "{'train': ..., 'test': ...}, a table with a 'split' column, a PyG graph with "
+                "masks, or what split_nodes or PyG's RandomLinkSplit returns."
+            )
+        listings = [
+            replace(listing, split=str(name))
+            for name, items in data.items()
+            for listing in self._items(items, f"The split {name!r}") or self._items([], "")
+        ]
+        _refuse_swapped_columns(listings)
+        return listings
+
+    def negatives(self, data: Any) -> list[Listing]:
+        is_by_split = isinstance(data, Mapping) and not any(map(is_edge_type, data))
+        return [
+            replace(listing, role="negatives", split=str(name))
+            for name, edges in (data if is_by_split else {"": data}).items()
+            for listing in self.edges(edges, "negatives")
+        ]
+
+    def all_nodes(self, data: Any) -> list[Listing]:
+        """`nodes`, where a number n stands for the ids below n."""
+        if isinstance(data, Mapping):
+            return self.nodes({name: _counted_out(ids) for name, ids in data.items()})
+        return self.nodes(_counted_out(data))
+
+    def _items(self, data: Any, name: str) -> list[Listing]:
+        if libraries.is_pyg(data):
+            return self._link_split(data, name)
+        if isinstance(data, Mapping) and not any(map(is_edge_type, data)):
+            typed = {checked_node_type(key): ids for key, ids in data.items()}
+            return [one for key, ids in typed.items() for one in self._node_items(ids, key, name)]
+        if self._are_edges(data):
+            return _as("items", self.edges(data, name))
+        return self._node_items(data, NODE, name)
+
+    def _are_edges(self, data: Any) -> bool:
+        if isinstance(data, Mapping) or libraries.is_networkx(data):
+            return True
+        if is_table(data):
+            named = self.column or self.src or self.dst
+            return self.column is None if named else holds_edges(open_rows(data))
+        if hasattr(data, "shape"):
+            return len(data.shape) == 2 and not _is_mask(data)
+        is_two_rows = isinstance(data, list | tuple) and len(data) == 2 and all(map(is_row, data))
+        return is_two_rows or (is_pairs(data) and len(data) > 0)
+
+    def _node_items(self, data: Any, node_type: str, name: str, ids: Any = None) -> list[Listing]:
+        """A list of nodes, or a mask over `ids`: by default its index, or else its positions."""
+        if _is_numeric_mask(data):
+            raise InputError(
+                f"{name} holds only 0 and 1, so it looks like a mask and not like node ids. "
+                "Pass it as booleans, such as mask != 0."
+            )
+        if not _is_mask(data):
+            return _as("items", self.nodes({node_type: data}, name))
+        mask = np.asarray(data.cpu() if isinstance(data, torch.Tensor) else data)
+        if mask.ndim != 1 or mask.dtype not in (bool, np.uint8):
+            raise InputError(
+                f"{name} is a mask of the shape {mask.shape}, but needs one True or False for each "
+                "node. Fill any gaps; of several folds, choose one, such as mask[:, 0]."
+            )
+        if ids is None:
+            ids = data.index if hasattr(data, "iloc") else np.arange(len(mask))
+        chosen = self.nodes({node_type: ids[mask != 0]}, name)
+        return [*_as("items", chosen), *self.nodes({node_type: ids}, name)]
+
+    def _masked_graph(self, data: Any) -> list[Listing]:
+        nodes = libraries.graph_nodes(data)
+        listings = [
+            replace(listing, split=split)
+            for split in MASKED_SPLITS
+            for node_type, store in libraries.node_stores(data).items()
+            if (key := f"{split}_mask") in store
+            for listing in self._node_items(store[key].bool(), node_type, key, nodes[node_type])
+        ]
+        if not listings:
+            raise InputError(
+                "This graph has no train_mask, val_mask or test_mask. For a link split, pass all "
+                "three graphs that RandomLinkSplit returns."
+            )
+        return listings
+
+    def _link_split(self, data: Any, name: str) -> list[Listing]:
+        found: dict[str, dict[EdgeType, Any]] = {"items": {}, "negatives": {}}
+        for edge_type, store in libraries.edge_stores(data).items():
+            for role, edges in _supervision(store).items():
+                found[role][edge_type] = libraries.global_edges(data, edge_type, edges)
+        if not found["items"]:
+            raise InputError(
+                f"{name} is a graph without edge_label_index, so it does not say what is in the "
+                "split. Pass its edge_index or its node ids."
+            )
+        listings = [one for role in found for one in _as(role, self.edges(found[role], name))]
+        for (source, relation, target), ends in libraries.graph_edges(data).items():
+            forward = (target, relation.removeprefix(REVERSE_PREFIX), source)
+            if (source, relation, target) in found["items"]:
+                listings += _as("messages", self.edges({(source, relation, target): ends}))
+            elif relation.startswith(REVERSE_PREFIX) and forward in found["items"]:
+                listings += _as("messages", self.edges({forward: ends[::-1]}))
+        return listings
+
+    def _with_split_column(self, data: Any) -> Listing:
+        """The table's columns are then its ids, its splits and, for nodes, perhaps their types."""
+        rows = open_rows(data)
+        keys = [rows.find(SPLIT_COLUMN)]
+        is_typed = TYPE_COLUMN in rows.columns
+        ids = rows.select(one for one in rows.columns if one not in (*keys, TYPE_COLUMN))
+        if not ids.columns:
+            raise InputError(f"{rows.name} has a column of splits, but none of ids. Add one.")
+        (listing,) = self._items(ids, "splits")
+        assert isinstance(listing.table, ChosenColumns)
+        keys += [TYPE_COLUMN] * (is_typed and len(listing.types) == 1)
+        table = with_columns(data, rows, [*listing.table.names, *keys], listing.guess)
+        return replace(listing, table=table)
+
+
+def _as(role: str, listings: list[Listing]) -> list[Listing]:
+    return [replace(listing, role=role) for listing in listings]
+
+
+def _is_one_split(data: Any) -> bool:
+    return libraries.is_pyg(data) or bool(getattr(data, "shape", ()))
+
+
+def _refuse_swapped_columns(listings: list[Listing]) -> None:
+    """Ends that are taken by position would not meet, and so hide every leak."""
+    ends = {
+        (one.types, one.relation, *map(str.lower, one.table.names))
+        for one in listings
+        if isinstance(one.table, ChosenColumns) and len(one.types) == 2
+    }
+    for types, relation, src, dst in sorted(ends):
+        if src != dst and (types, relation, dst, src) in ends:
+            raise InputError(
+                f"The splits have the columns {src!r} and {dst!r} in different orders. "
+                "Name the edges' ends with src= and dst=."
+            )
+
+
+def _counted_out(nodes: Any) -> Any:
+    return range(whole("nodes", nodes)) if is_whole(nodes) else nodes
+
+
+def _is_mask(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return len(data) > 0 and isinstance(data[0], bool | np.bool_)
+    dtype = str(getattr(data, "dtype", ""))
+    return "bool" in dtype or (dtype.endswith("uint8") and not (data > 1).any())  # as DGL has them
+
+
+def _is_numeric_mask(data: Any) -> bool:
+    if getattr(data, "ndim", 0) != 1 or len(data) < LEAST_NUMERIC_MASK or _is_mask(data):
+        return False
+    first = getattr(data, "iloc", data)[:LEAST_NUMERIC_MASK].tolist()
+    is_bits = all(isinstance(one, int | float) and one in (0, 1) for one in first)
+    return is_bits and bool(((data == 0) | (data == 1)).all())
+
+
+def _supervision(store: Any) -> dict[str, Any]:
+    """The edges that RandomLinkSplit gives a split, with or without `split_labels`."""
+    if "edge_label_index" not in store:
+        keys = {"items": "pos_edge_label_index", "negatives": "neg_edge_label_index"}
+        return {role: store[key] for role, key in keys.items() if key in store}
+    edges, label = store["edge_label_index"], getattr(store, "edge_label", None)
+    if label is None or label.ndim != 1:
+        return {"items": edges}
+    is_negative = label == 0
+    # Sampled negatives come after all the real edges. Zeros elsewhere are a class or a rating.
+    if (is_negative[:-1] & ~is_negative[1:]).any():
+        return {"items": edges}
+    return {"items": edges[:, ~is_negative], "negatives": edges[:, is_negative]}

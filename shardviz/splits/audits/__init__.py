@@ -1,1 +1,0 @@
-"""Checking splits that were made elsewhere, in the same stages as an analysis."""

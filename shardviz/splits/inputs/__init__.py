@@ -1,1 +1,0 @@
-"""What users bring, as listings that ranks can stream."""

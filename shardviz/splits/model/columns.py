@@ -1,0 +1,114 @@
+"""Which columns of a file or a DataFrame hold the nodes, the edges or the labels."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardviz.errors import InputError
+from shardviz.ids import ReaderShare, Share
+from shardviz.io import Rows, names_files, open_rows
+from shardviz.io.names import id_kind, names_ids, words
+
+END_NAMES = (
+    ("src", "dst"),
+    ("source", "target"),
+    ("source", "destination"),
+    ("from", "to"),
+    ("head", "tail"),
+)
+NODE_NAMES = ("node", "node_id", "id")
+ROW_NUMBER_NAMES = ("", "id", "index", "edge_id", "unnamed: 0")
+
+
+@dataclass(frozen=True, eq=False)
+class ChosenColumns(ReaderShare):
+    guess: str = ""  # which columns were taken, if others would have done too
+
+
+def with_columns(data: Any, rows: Rows, names: list[str], guess: str = "") -> ChosenColumns:
+    """Gaps in a file are skipped, and those in a DataFrame refused."""
+    return ChosenColumns(rows.select(list(dict.fromkeys(names))), names, names_files(data), guess)
+
+
+def _by_plain_name(rows: Rows) -> dict[str, str]:
+    return {name.strip().lower(): name for name in rows.columns}
+
+
+def _named_ends(rows: Rows) -> list[str]:
+    plain = _by_plain_name(rows)
+    return next(([plain[a], plain[b]] for a, b in END_NAMES if a in plain and b in plain), [])
+
+
+def _possible_ends(rows: Rows) -> list[str]:
+    found = [name for name in rows.id_columns() if name.strip().lower() not in ROW_NUMBER_NAMES]
+    return sorted(found, key=lambda name: not names_ids(name)) if len(found) > 2 else found
+
+
+def holds_edges(rows: Rows) -> bool:
+    """Whether the columns look like those of edges rather than of nodes."""
+    names_nodes = not _by_plain_name(rows).keys().isdisjoint(set(NODE_NAMES) - {"id"})
+    if _named_ends(rows) or names_nodes:
+        return bool(_named_ends(rows))
+    ends = _possible_ends(rows)[:2]
+    # Nodes beside a feature, if read as edges, would seem not to leak.
+    if len(ends) == 2 and "id" in words(ends[0]) and not names_ids(ends[1]):
+        raise InputError(
+            f"{rows.name} may list the nodes {ends[0]!r}, or edges from those to {ends[1]!r}. "
+            "Say which: column= for nodes, or src= and dst= for edges."
+        )
+    return len(ends) > 1
+
+
+def node_table(data: Any, column: str | None) -> ChosenColumns:
+    rows = open_rows(data)
+    if column is not None:
+        return with_columns(data, rows, [rows.find(column)])
+    known = [name for plain, name in _by_plain_name(rows).items() if plain in NODE_NAMES]
+    found = known or (list(rows.columns) if len(rows.columns) == 1 else list(rows.id_columns()))
+    if not found:
+        raise InputError(f"None of the columns {list(rows.columns)} holds ids. Name one: column=.")
+    guess = f"Read node ids from the column {found[0]!r}; column= names another."
+    has_rivals = len({*found, *filter(names_ids, rows.columns)}) > 1
+    return with_columns(data, rows, found[:1], guess if has_rivals else "")
+
+
+def edge_table(data: Any, src: str | None, dst: str | None) -> ChosenColumns:
+    rows = open_rows(data)
+    if (src is None) != (dst is None):
+        raise InputError("Name both columns of the edges, src= and dst=, or neither.")
+    if src is not None and dst is not None:
+        return with_columns(data, rows, [rows.find(src), rows.find(dst)])
+    if ends := _named_ends(rows) or (list(rows.columns) if len(rows.columns) == 2 else []):
+        return with_columns(data, rows, ends)
+    found = _possible_ends(rows)
+    if len(found) < 2:
+        raise InputError(
+            f"Edges need two columns of ids, and the columns are {list(rows.columns)}. "
+            "Name the two with src= and dst=."
+        )
+    guess = f"Read edges from the columns {found[0]!r} and {found[1]!r}; src= and dst= name others."
+    return with_columns(data, rows, found[:2], guess if len(found) > 2 else "")
+
+
+def untyped(edges: Share) -> Share:
+    """Edges between nodes of one type, with a remark if their columns are named for two."""
+    if not isinstance(edges, ChosenColumns):
+        return edges
+    src, dst = edges.names
+    if not (id_kind(src) and id_kind(dst)) or id_kind(src) & id_kind(dst):
+        return edges
+    remark = (
+        f"{src!r} and {dst!r} are read as one type of node, so an id in both is one node. If they "
+        f"are two types, pass the edges as {{({src!r}, 'to', {dst!r}): ...}}, or use --edge-type."
+    )
+    return replace(edges, guess=f"{edges.guess} {remark}".strip())
+
+
+def pair_table(data: Any, name: str) -> ReaderShare:
+    """A table of nodes and a value for each. A node may lack its value."""
+    rows = open_rows(data)
+    if len(rows.columns) != 2:
+        raise InputError(
+            f"{name} has the columns {list(rows.columns)}, but needs exactly two: the node, then "
+            "its value. Select those two, or pass a Series indexed by node."
+        )
+    return ReaderShare(rows.flags_as_text(rows.columns[1]), list(rows.columns))

@@ -1,0 +1,102 @@
+"""Node types, edge types, the two ends of edges, and which of those ends are split."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardviz.errors import InputError, unknown
+from shardviz.ids import Ids
+
+NODE = "node"  # the type of every node in a graph without types
+
+EdgeType = tuple[str, str, str]  # source type, relation, destination type
+PLAIN_EDGE: EdgeType = (NODE, "to", NODE)
+ANCHORS = {"both": (0, 1), "src": (0,), "dst": (1,)}
+
+
+def is_edge_type(key: Any) -> bool:
+    return isinstance(key, tuple) and len(key) == 3 and all(isinstance(one, str) for one in key)
+
+
+def edge_ends(edges: Any, name: str) -> tuple[Ids, Ids]:
+    """The sources and destinations of a 2 × E array, two flat arrays, or a list of pairs."""
+    if hasattr(edges, "columns") or getattr(edges, "layout", torch.strided) != torch.strided:
+        raise InputError(
+            f"{name} is a table or a sparse matrix. Pass its two columns or rows of ids, as "
+            "[sources, destinations]."
+        )
+    edges = [] if getattr(edges, "shape", None) == (0,) else edges
+    shape = getattr(edges, "shape", None)
+    if shape is not None and (len(shape) != 2 or shape[0] != 2):
+        fix = "Pass its transpose, .T" if shape[1:] == (2,) else "Stack sources on destinations"
+        raise InputError(f"{name} has the shape {tuple(shape)}, but edges are 2 × E. {fix}.")
+    if shape is None:
+        edges = _two_rows(edges, name)
+    src, dst = Ids.of(edges[0], f"{name} (sources)"), Ids.of(edges[1], f"{name} (destinations)")
+    if len(src) != len(dst):
+        raise InputError(
+            f"{name} has {len(src):,} sources but {len(dst):,} destinations. "
+            "Give one of each for every edge."
+        )
+    return src, dst
+
+
+def is_pairs(values: Any) -> bool:
+    """Whether this is a list of (source, destination) tuples."""
+    if not isinstance(values, list | tuple | set | frozenset):
+        return False
+    return all(isinstance(pair, tuple) and len(pair) == 2 for pair in values)
+
+
+def _two_rows(edges: Any, name: str) -> Any:
+    if is_pairs(edges):
+        return [pair[0] for pair in edges], [pair[1] for pair in edges]
+    if isinstance(edges, list | tuple) and len(edges) == 2 and all(map(is_row, edges)):
+        return edges
+    raise InputError(
+        f"{name} is a {type(edges).__name__} that holds no edges. Pass a 2 × E tensor, "
+        "[sources, destinations], or a list of (source, destination) tuples."
+    )
+
+
+def is_row(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1
+
+
+def anchored_ends(anchor: Any) -> tuple[int, ...]:
+    """0 for sources and 1 for destinations."""
+    if not isinstance(anchor, str) or anchor not in ANCHORS:
+        raise unknown("anchor", anchor, ANCHORS)
+    return ANCHORS[anchor]
+
+
+def checked_edge_type(key: Any) -> EdgeType:
+    if not is_edge_type(key):
+        raise InputError(
+            f"{key!r} is not an edge type. Write (source type, relation, destination type), "
+            "such as ('user', 'buys', 'item')."
+        )
+    return key[0], key[1], key[2]
+
+
+def supervised(supervision: Any, edge_types: Collection[EdgeType]) -> list[EdgeType]:
+    """The edge types whose anchors are split: all of them, unless some are named."""
+    if supervision is None:
+        return list(edge_types)
+    many = isinstance(supervision, list | tuple | set) and not is_edge_type(supervision)
+    named = [checked_edge_type(one) for one in (supervision if many else [supervision])]
+    if not named:
+        raise InputError("supervision= is empty, so nothing would be split. Name an edge type.")
+    for one in named:
+        if one not in edge_types:
+            raise unknown("supervision edge type", one, edge_types)
+    return named
+
+
+def listed_ids(values: Any, name: str) -> Ids:
+    """One id or many, on the CPU."""
+    if isinstance(values, torch.Tensor):
+        values = values.cpu().reshape(-1) if values.ndim == 0 else values.cpu()
+    return Ids.of([values] if np.isscalar(values) else values, name)

@@ -1,0 +1,196 @@
+"""Nodes, edges and labels in every form that `analyze` takes, as listings that ranks stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardviz.errors import InputError
+from shardviz.ids import Batch, Ids, MemoryShare, Share
+from shardviz.io import as_ids, is_rows, names_files
+from shardviz.splits.model import libraries
+from shardviz.splits.model.columns import ChosenColumns, edge_table, node_table, pair_table, untyped
+from shardviz.splits.model.graph import (
+    NODE,
+    PLAIN_EDGE,
+    EdgeType,
+    anchored_ends,
+    checked_edge_type,
+    edge_ends,
+    supervised,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """Nodes (one column), edges (two), or nodes and their labels (two)."""
+
+    table: Share
+    types: tuple[str, ...]  # the node type of each column that holds nodes
+    _: KW_ONLY
+    role: str  # "nodes", "edges", "labels" or a graph's "carried labels"; audits have more
+    anchors: tuple[int, ...] = ()  # the columns whose nodes are split
+    relation: str = ""
+    split: str = ""  # in an audit
+    known_nodes: tuple[tuple[str, int], ...] = ()  # by type, if a graph object said how many
+
+    @property
+    def guess(self) -> str:
+        """Which columns were taken, if others would have done too."""
+        return self.table.guess if isinstance(self.table, ChosenColumns) else ""
+
+    def batches(self) -> Iterator[Batch]:
+        """With lists spread out and gaps closed, so that the columns are of equal length."""
+        return (batch.flattened() for batch in self.table.batches())
+
+
+@dataclass(frozen=True, eq=False)
+class ArgumentShare:
+    """What rank `index` out of `parts` gets of one argument."""
+
+    content: Sequence[Listing] | Callable[[], Sequence[Listing]]  # a call, for a rank's own files
+    index: int
+    parts: int
+    rows: Sequence[int] = ()  # of each whole listing, if the share is a slice
+
+    def listings(self) -> Iterator[tuple[Listing, int | None]]:
+        """Each listing, with the number of rows that it is a slice of."""
+        content = self.content() if callable(self.content) else self.content
+        return zip_longest(content, self.rows)
+
+
+Read = tuple[Any, Callable[[Any], Sequence[Listing]]]  # an argument, and how to read it
+
+
+def is_table(data: Any) -> bool:
+    """Whether this has named columns, as opposed to being ids or a dict by type."""
+    if isinstance(data, Mapping | list | tuple | np.ndarray | torch.Tensor):
+        return names_files(data)
+    return is_rows(data)
+
+
+@dataclass(frozen=True)
+class GraphReader:
+    """The options that say how to read an argument."""
+
+    column: str | None = None
+    src: str | None = None
+    dst: str | None = None
+    anchor: str = "both"
+    supervision: Any = None
+
+    def node_table(self, data: Any, name: str) -> Share:
+        if is_table(data):
+            return node_table(data, self.column)
+        if isinstance(data, Iterator):
+            raise InputError(
+                f"{name} can be read only once, but a report reads again. Pass a list."
+            )
+        return MemoryShare([Ids.of(data, name)])
+
+    def edge_table(self, data: Any, name: str) -> Share:
+        if is_table(data) or isinstance(data, Mapping):
+            return edge_table(data, self.src, self.dst)
+        return MemoryShare(edge_ends(data, name))
+
+    def nodes(self, data: Any, name: str = "nodes") -> list[Listing]:
+        if libraries.is_graph(data):
+            data = libraries.graph_nodes(data)
+        typed = data if isinstance(data, Mapping) else {NODE: data}
+        return [
+            Listing(
+                self.node_table(ids, f"{name}[{key!r}]" if key != NODE else name),
+                (checked_node_type(key),),
+                role="nodes",
+                anchors=(0,),
+            )
+            for key, ids in typed.items()
+        ]
+
+    def edges(self, data: Any, name: str = "edges") -> list[Listing]:
+        """Edges whose ends are not split."""
+        if libraries.is_graph(data):
+            data = libraries.graph_edges(data)
+        is_typed = isinstance(data, Mapping) and not any(isinstance(key, str) for key in data)
+        listings = []
+        for key, edges in (data if is_typed else {PLAIN_EDGE: data}).items():
+            source, relation, target = checked_edge_type(key)
+            table = self.edge_table(edges, f"{name}[{key!r}]" if key != PLAIN_EDGE else name)
+            table = table if is_typed else untyped(table)
+            listings.append(Listing(table, (source, target), role="edges", relation=relation))
+        return listings
+
+    def anchored_edges(self, data: Any) -> list[Listing]:
+        listings = self.edges(data)
+        chosen = supervised(self.supervision, [edge_type(one) for one in listings])
+        nodes = libraries.graph_nodes(data) if libraries.is_graph(data) else {}
+        known = tuple((name, len(ids)) for name, ids in nodes.items())
+        ends = anchored_ends(self.anchor)
+        return [
+            replace(one, anchors=ends, known_nodes=known) if edge_type(one) in chosen else one
+            for one in listings
+        ]
+
+
+def edge_type(listing: Listing) -> EdgeType:
+    return listing.types[0], listing.relation, listing.types[1]
+
+
+def checked_node_type(key: Any) -> str:
+    if not isinstance(key, str):
+        raise InputError(f"{key!r} is not a node type. The keys of a dict of ids must be strings.")
+    return key
+
+
+def node_values(data: Any, name: str = "labels") -> list[Listing]:
+    """A value for each node: by position, from a dict, a Series or two columns; or so by type."""
+    is_typed = isinstance(data, Mapping) and not all(map(_is_one_value, data.values()))
+    return [
+        Listing(_value_table(values, name), (checked_node_type(key),), role="labels")
+        for key, values in (data if is_typed else {NODE: data}).items()
+    ]
+
+
+def attribute_labels(graph: Any, attribute: str | None) -> list[Listing]:
+    """The labels that a graph object carries."""
+    found = libraries.graph_labels(graph, attribute) if libraries.is_graph(graph) else {}
+    return [
+        Listing(_paired(*pair, "labels"), (node_type,), role="carried labels")
+        for node_type, pair in found.items()
+    ]
+
+
+def _is_one_value(value: Any) -> bool:
+    if isinstance(value, str):
+        return not names_files([value])
+    return value is None or np.isscalar(value) or getattr(value, "ndim", None) == 0
+
+
+def _value_table(data: Any, name: str) -> Share:
+    if isinstance(data, Mapping):
+        return _paired(list(data), list(data.values()), name)
+    if is_table(data):
+        return pair_table(data, name)
+    if getattr(data, "shape", ())[1:] == (1,):  # as OGB has them
+        data = data[:, 0]
+    if not hasattr(data, "__len__") or len(getattr(data, "shape", [0])) != 1:
+        raise InputError(
+            f"{name} must give each node one value. Pass a flat array by node id, a dict or Series "
+            "by node, or a table of two columns."
+        )
+    return _paired(data.index if hasattr(data, "iloc") else np.arange(len(data)), data, name)
+
+
+def _paired(nodes: Any, values: Any, name: str) -> MemoryShare:
+    if isinstance(values, list) and values and isinstance(values[0], bool | np.bool_):
+        values = np.array(values)
+    if str(getattr(values, "dtype", "")).endswith("bool"):
+        values = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values, np.int64)
+    pair = as_ids(nodes, f"the nodes of {name}"), as_ids(values, name)
+    columns = [Ids.of_column(column) for column in pair]
+    return MemoryShare(Batch(columns, columns[0].rows).flattened().columns)

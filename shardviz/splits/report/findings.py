@@ -1,0 +1,220 @@
+"""What is worth knowing about a split."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from shardviz.report import Finding
+from shardviz.splits.model.graph import NODE
+from shardviz.splits.model.rule import SPLITS
+from shardviz.splits.report.facts import NodeTypeFacts, SplitFacts
+from shardviz.splits.report.frames import totals_by_split
+from shardviz.text import counted, listed, shorten
+
+# A fraction is off if it misses by this share of itself, and by this many standard deviations.
+FRACTION_SLACK = 0.1
+FRACTION_DEVIATIONS = 4
+
+
+def noun(node_type: str) -> str:
+    return NODE if node_type == NODE else f"{shorten(node_type)} node"
+
+
+def quoted(value: Any) -> str:
+    return repr(shorten(value)) if isinstance(value, str) else str(value)
+
+
+def some(values: Any, total: int) -> str:
+    """The first few of `total` values, in words."""
+    shown = [quoted(value) for value in list(values[:3])]
+    return listed(shown + [f"{total - len(shown):,} more"] * (total > len(shown)))
+
+
+def ranks_by_split(ranks: Sequence[int], splits: Sequence[str]) -> dict[str, list[int]]:
+    sides: dict[str, list[int]] = {}
+    for rank, split in zip(ranks, splits, strict=True):
+        sides.setdefault(split, []).append(rank)
+    return sides
+
+
+def some_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks, 4)}"
+
+
+def disagreement(row: Any) -> str:
+    """A conflict's sides, such as "test on rank 0 but train on ranks 1 and 2"."""
+    sides = ranks_by_split(row["ranks"], row["splits"]).items()
+    return " but ".join(f"{shorten(split)} on {some_ranks(ranks)}" for split, ranks in sides)
+
+
+def split_findings(
+    facts: SplitFacts, frames: Mapping[str, pd.DataFrame], world_size: int
+) -> Iterator[Finding]:
+    totals = frames["totals"]
+    yield from _conflicts(facts, frames["conflicts"], world_size)
+    for name in facts.types or [NODE]:
+        about = facts.types.get(name)
+        if about is None or not about.nodes:
+            yield Finding("no-nodes", "warning", f"There are no {noun(name)}s. Check the input.")
+            continue
+        yield from _hashing(name, about, facts)
+        yield from _fractions(name, about, totals[totals["type"] == name])
+        yield from _coverage(name, about)
+    yield from class_findings(frames["classes"], totals_by_split(totals))
+    held = frames["counts"].groupby("rank")[list(SPLITS)].sum()
+    yield from batch_findings(held, facts.batch_size)
+    if facts.seed and facts.method != "stable":
+        message = f"seed={facts.seed} has no effect under {facts.method!r}."
+        yield Finding(
+            "seed-ignored", "warning", f"{message} Use method='stable' to vary the split."
+        )
+    yield from reading_findings(facts.missing, facts.guesses)
+
+
+def _conflicts(facts: SplitFacts, conflicts: pd.DataFrame, world_size: int) -> Iterator[Finding]:
+    is_sorted = facts.method == "sorted"
+    if facts.conflict_count:
+        rows = conflicts.head(1000).to_dict("records")
+        first = next((row for row in rows if "train" in row["splits"]), rows[0])
+        cause = (
+            "Each rank takes its thresholds from its own nodes. Use method='gigl' or 'stable'."
+            if is_sorted
+            else "Your hash gives one id different values. Make it depend on the id alone."
+        )
+        yield Finding(
+            "conflict",
+            "error",
+            f"Ranks disagree on {counted(facts.conflict_count, 'node')}: {noun(first['type'])} "
+            f"{quoted(first['node'])} is {disagreement(first)}. {cause}",
+        )
+        yield from cut_short(len(conflicts), facts.conflict_count, "membership() has all.")
+    elif is_sorted and world_size > 1:
+        yield Finding(
+            "sorted-method",
+            "warning",
+            "No node conflicts this time, but under 'sorted' a node's split depends on the other "
+            "nodes of its rank. Use method='gigl' or 'stable'.",
+        )
+
+
+def cut_short(shown: int, total: int, fix: str) -> Iterator[Finding]:
+    if shown < total:
+        message = f"The report lists the first {shown:,} of {total:,}; the counts are exact. {fix}"
+        yield Finding("list-cut-short", "info", message)
+
+
+def _hashing(name: str, about: NodeTypeFacts, facts: SplitFacts) -> Iterator[Finding]:
+    if about.form == "int32" and facts.method != "stable" and not facts.own_hash:
+        moved = about.moved_as_int64
+        share = f"{moved:,} of them ({moved / about.nodes:.0%})" if moved else "they"
+        yield Finding(
+            "int32-ids",
+            "warning",
+            f"The {noun(name)} ids are int32, which has its own hash: as int64, {share} "
+            f"{'would' if moved else 'may'} change split. Keep one dtype in every job, or use "
+            "method='stable'.",
+        )
+    if facts.method == "gigl" and about.extent and about.extent[0] < 0:
+        yield Finding(
+            "negative-hash",
+            "warning",
+            f"Your hash goes down to {about.extent[0]} on {noun(name)}s, so positions can wrap "
+            "or change sign and the fractions mean little. Clear the hash's sign bit.",
+        )
+
+
+def _fractions(name: str, about: NodeTypeFacts, totals: pd.DataFrame) -> Iterator[Finding]:
+    nodes = about.nodes
+
+    def is_off(row: Any) -> bool:
+        chance = FRACTION_DEVIATIONS * math.sqrt(row.wanted * (1 - row.wanted) / nodes)
+        missed = abs(row.fraction - row.wanted) > max(
+            chance, FRACTION_SLACK * row.wanted, 1 / nodes
+        )
+        return missed or (row.nodes == 0 and row.wanted > 1e-9)
+
+    if any(map(is_off, totals.itertuples())):
+        real, wanted = (
+            "/".join(f"{100 * x:.3g}" for x in totals[c]) for c in ("fraction", "wanted")
+        )
+        fix = "Use a hash that spreads the ids evenly from 0 up, or more nodes."
+        if about.conflicts:
+            fix = "A node in conflict counts in each of its splits."
+        yield Finding(
+            "fractions-off",
+            "warning",
+            f"The {counted(nodes, noun(name))} split {real}% into train/val/test, "
+            f"not {wanted}%. {fix}",
+        )
+
+
+def _coverage(name: str, about: NodeTypeFacts) -> Iterator[Finding]:
+    if (left := (about.known_nodes or 0) - about.nodes) > 0:
+        yield Finding(
+            "in-no-split",
+            "info",
+            f"No edge has as its anchor {left:,} of the graph's {noun(name)}s, so they are in no "
+            "split. Pass the graph as nodes= to split them all.",
+        )
+    yield from unlabelled(name, about.labelled, about.nodes)
+
+
+def unlabelled(name: str, labelled: int | None, nodes: int) -> Iterator[Finding]:
+    if labelled is not None and labelled < nodes:
+        yield Finding(
+            "unlabelled",
+            "info" if labelled else "warning",
+            f"There is no label for {nodes - labelled:,} of {counted(nodes, noun(name))}. "
+            "If there should be, check that labels= uses the same ids.",
+        )
+
+
+def class_findings(classes: pd.DataFrame, totals: Mapping[str, int]) -> Iterator[Finding]:
+    absent = classes[classes["nodes"] == 0]
+    for (name, split), rows in absent.groupby(["type", "split"], sort=False):
+        if totals[split]:
+            yield Finding(
+                "class-missing",
+                "warning",
+                f"No {noun(name)} in {shorten(split)} has the class"
+                f"{'es' * (len(rows) > 1)} {some(rows['label'].tolist(), len(rows))}. Merge rare "
+                "classes or enlarge the split, and mind metrics that average over classes.",
+            )
+
+
+def batch_findings(held: pd.DataFrame, batch_size: int | None) -> Iterator[Finding]:
+    """From items by rank (rows) and split (columns). With no size, find only empty ranks."""
+    counts = held.to_numpy(dtype=np.int64)
+    batches = -(-counts // batch_size) if batch_size else np.minimum(counts, 1)
+    gaps = []
+    for split, column, items in zip(held.columns, batches.T, counts.T, strict=True):
+        if len(column) and column.min() < column.max():
+            few, many = items.argmin(), items.argmax()
+            most = counted(column[many], "batch", "batches") if batch_size else f"{items[many]:,}"
+            gaps.append(f"{shorten(split)}: {most} on rank {many}, {column[few]:,} on rank {few}")
+    if gaps:
+        lead = (
+            f"At batch_size={batch_size:,}," if batch_size else "As some have nothing in a split,"
+        )
+        yield Finding(
+            "uneven-batches",
+            "warning",
+            f"{lead} ranks take different numbers of batches ({'; '.join(gaps[:4])}). A rank that "
+            "ends early leaves the rest waiting in a collective. Pad or trim to one count, or "
+            "use DistributedDataParallel's join().",
+        )
+
+
+def reading_findings(missing: int, guesses: Sequence[str]) -> Iterator[Finding]:
+    if missing:
+        yield Finding(
+            "missing-ids",
+            "warning",
+            f"Skipped {counted(missing, 'missing id')}, and the edges that lack an end. "
+            "Check how the file was written.",
+        )
+    for guess in guesses:
+        yield Finding("columns-guessed", "info", guess)
