@@ -14,7 +14,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # These hold no doctests, and cannot be imported without Triton.
-collect_ignore_glob = ["shardviz/*/gpu_kernels.py", "shardviz/*/kernels/gpu.py"]
+collect_ignore_glob = ["shardviz/*/kernels/gpu.py"]
 
 # A shell's background jobs start with SIGINT ignored, and tests of the stop button need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardviz.buckets import on_rank
-from shardviz.buckets.frames import facts_and_frames
-from shardviz.buckets.layout import Layout
-from shardviz.buckets.on_rank.opening import open_share, repeatable
-from shardviz.buckets.on_rank.shares import Share
+from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.model.tables import MOST_ROWS, Table, as_list, as_table, with_buckets
+from shardviz.buckets.on_rank.id_log import IdLog, open_log, repeatable
 from shardviz.buckets.report import BucketReport
-from shardviz.buckets.tables import MOST_ROWS, Table, as_list, as_table, with_buckets
+from shardviz.buckets.report.facts import bucket_facts
+from shardviz.buckets.report.frames import bucket_frames
 from shardviz.checks import flag, whole
 from shardviz.errors import InputError, unknown
 from shardviz.report import Invocation
@@ -50,7 +50,7 @@ def analyze(
     """
     arguments = dict(locals())
     team = team_for(ranks, data)
-    dealt = not (team.in_job or isinstance(data, PerRank))
+    sliced = not (team.in_job or isinstance(data, PerRank))
     with team.checking():
         world = team.world_size(world_size)
         batch_size = None if batch_size is None else whole("batch_size", batch_size, 1, 2**40)
@@ -59,26 +59,26 @@ def analyze(
         data = PerRank(map(repeatable, data)) if isinstance(data, PerRank) else repeatable(data)
         given = None if tables is None else [as_table(table) for table in as_list(tables)]
     arguments |= {"data": data, "tables": given}
-    known = _inferred(data, team, dealt) if given is None else given
+    known = _inferred(data, team, sliced) if given is None else given
     with team.checking():
         layout = _layout(_rebucketed(known, buckets), world)
-        source = open_share(data, layout.features).select(layout.features) if dealt else data
-        shares = team.deal(source, Share.part)
-    request = on_rank.Request(layout, batch_size, None if loads_only else most, dealt)
+        source = open_log(data, layout.features).select(layout.features) if sliced else data
+        shares = team.deal(source, IdLog.part)
+    request = on_rank.Request(layout, batch_size, None if loads_only else most, sliced)
     summary = team.run(on_rank.summarize, shares, request, label="Routing ids")[0]
-    facts, frames = facts_and_frames(summary, request)
-    facts["inferred"] = given is None
+    facts = bucket_facts(summary, request, inferred=given is None)
+    frames = bucket_frames(summary, request)
     return BucketReport(facts, frames, team.origin_for(world), Invocation(analyze, arguments))
 
 
-def _inferred(data: Any, team: Team, dealt: bool) -> list[Table]:
+def _inferred(data: Any, team: Team, sliced: bool) -> list[Table]:
     """An ordinary table for each id column, just large enough."""
-    if dealt:
-        data = open_share(data, None)
+    if sliced:
+        data = open_log(data, None)
         names = data.integer_names()
-        data = data.select(names) if names else Share([], batched=True)
+        data = data.select(names) if names else IdLog([], batched=True)
     largest: dict[str, int] = {}
-    for own in team.run(on_rank.largest_ids, team.deal(data, Share.part), label="Sizing tables"):
+    for own in team.run(on_rank.largest_ids, team.deal(data, IdLog.part), label="Sizing tables"):
         largest |= {name: max(id_, largest.get(name, 0)) for name, id_ in own.items()}
     if not largest:
         raise InputError(

@@ -38,7 +38,7 @@ Examples:
 @options.world_size
 @click.option("--batch-size", type=int, metavar="N", help="Rows a rank sends.  [default: 1024]")
 @click.option("--buckets", type=int, metavar="N", help="Try N buckets in each table that has some.")
-@click.option("--loads-only", is_flag=True, help="Skip unique ids, hot ids and remedies.")
+@click.option("--loads-only", is_flag=True, help="Skip unique ids, hot ids and suggestions.")
 @click.option("--max-unique", type=int, metavar="N", help="Sample distinct ids past N of them.")
 @options.with_ranks
 @options.max_imbalance

@@ -156,7 +156,7 @@ def test_several_rounds_of_counting_are_exact_and_a_bound_makes_them_approximate
     assert rough.loads["ids"].tolist() == truth.reshape(4, -1).sum(1).tolist()
     assert rough.loads["unique_ids"].to_numpy() == pytest.approx(unique, rel=0.06)
     short = truth[rough.hot_ids["id"]] - rough.hot_ids["count"]
-    assert short.between(0, rough._facts["notes"]["item"]["count_error"]).all()
+    assert short.between(0, rough.facts.notes["item"].count_error).all()
 
 
 def test_inside_a_job_every_rank_gets_the_report_or_the_error():

@@ -10,14 +10,15 @@ import pytest
 import torch
 
 import shardviz as sv
-from shardviz.buckets import bucketizing, jagged
-from shardviz.buckets.on_rank import Request, counting, summarize, tally
+from shardviz.buckets.kernels.cpu import sort_on_cpu
+from shardviz.buckets.model import jagged
+from shardviz.buckets.on_rank import Request, engines, loads, summarize
 from tests.buckets.references import CASES, random_batch, random_layout
 from tests.references import require
 
 
 def compare_sorts(device):
-    from shardviz.buckets.gpu_kernels import sort_on_gpu
+    from shardviz.buckets.kernels.gpu import sort_on_gpu
 
     for seed in range(CASES // 25):
         random = np.random.default_rng(seed)
@@ -31,8 +32,8 @@ def compare_sorts(device):
         )
         traced = seed % 7 > 0
         ours, expected = (
-            sort_on_gpu(there, layout, traced),
-            bucketizing._sort_on_cpu(here, layout, traced),
+            sort_on_gpu(there, layout._arrays, traced),
+            sort_on_cpu(here, layout._arrays, traced),
         )
         for one, other in zip(ours[: 2 + traced], expected, strict=False):
             assert one.dtype == other.dtype and torch.equal(one.cpu(), other), seed
@@ -58,15 +59,15 @@ def test_triton_kernels_under_the_interpreter():
 def test_triton_kernels_compile_for_an_h100(name, width):
     # The interpreter passes much that the compiler refuses.
     triton = require("triton")
-    from shardviz.buckets import gpu_kernels
+    from shardviz.buckets.kernels import gpu
 
-    kernel = getattr(gpu_kernels, name)
+    kernel = getattr(gpu, name)
     constants = {
         "features": 26,
         "fields": 8,
         "world": 8,
         "scanned": 8,
-        "block": gpu_kernels.BLOCK,
+        "block": gpu.BLOCK,
         "traced": True,
     }
     constants = {one: value for one, value in constants.items() if one in kernel.arg_names}
@@ -91,7 +92,7 @@ def test_counting_in_plain_torch_equals_the_cpu_kernels(device, monkeypatch):
     data["item_id"] = torch.stack([data["item_id"], data["item_id"] * 7 - 30], 1)
     request = Request(sv.buckets.Layout(sv.datasets.click_tables(), 7), 100, 10**6, True)
     expected = summarize(data, request, group=None)
-    monkeypatch.setattr(tally, "engine_for", lambda _: counting.Engine(torch.device(device)))
+    monkeypatch.setattr(loads, "engine_for", lambda _: engines.Engine(torch.device(device)))
     actual = summarize(data, request, group=None)
     for name in ("cells", "steps", "traffic", "notes", "unique_cells", "slices", "hot"):
         np.testing.assert_equal(getattr(actual, name), getattr(expected, name), name)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import shardviz as sv
 from shardviz.buckets import Layout, Table, analyze
-from shardviz.buckets.hashing import HELD_OUT_BELOW, scramble
-from shardviz.buckets.remaps import spread, with_hot_ids
-from shardviz.buckets.remedies import REMEDIES
+from shardviz.buckets.kernels.hashing import HELD_OUT_BELOW, scramble
+from shardviz.buckets.model.candidates import spread, with_hot_ids
+from shardviz.buckets.suggestions.fixes import FIXES
 
 WORLD, ROWS = 8, 60_000
 HELD_OUT = (scramble(torch.arange(ROWS)) < HELD_OUT_BELOW).numpy()
@@ -53,15 +53,15 @@ def run(suggestion, folder, monkeypatch):
 
 
 def loads_after(suggestion, name, ids):
-    """Ids per rank, with the remedy carried out."""
-    layout, trial = Layout(suggestion.tables, WORLD), suggestion._trials.get(name)
-    replicated = ids.isin(trial.replicated if trial else [])
+    """Ids per rank, with the fix carried out."""
+    layout, candidate = Layout(suggestion.tables, WORLD), suggestion._trials.get(name)
+    replicated = ids.isin(candidate.replicated if candidate else [])
     return layout.loads(name, suggestion.apply(name, ids[~replicated])) + replicated.sum() / WORLD
 
 
-def test_every_remedy_is_offered_best_first(report):
+def test_every_fix_is_offered_best_first(report):
     suggestions = report.suggest()
-    assert {one.name for one in suggestions} == set(REMEDIES)
+    assert {one.name for one in suggestions} == set(FIXES)
     assert [one.imbalance for one in suggestions] == sorted(one.imbalance for one in suggestions)
     assert suggestions[0].name == "replicate_and_hash"
     assert all(one.imbalance >= one.floor > 2 for one in suggestions if one.stock_torchrec)
@@ -182,7 +182,7 @@ def test_nothing_is_suggested_for_an_even_load_or_without_counts():
         report.rerun(loads_only=True).suggest()
 
 
-def test_a_remedy_that_changes_next_to_nothing_is_not_offered():
+def test_a_fix_that_changes_next_to_nothing_is_not_offered():
     suggestions = analyze(-4 * (np.arange(ROWS) % 3001), Table("t", 100)).suggest()
     assert {one.name for one in suggestions} == {"hash", "fitted", "replicate"}
 

@@ -74,9 +74,9 @@ def test_a_report_counts_what_torchrec_delivers_before_and_after_a_suggestion(cl
     log, tables = sv.datasets.click_log(30_000), sv.datasets.click_tables()
     report = sv.buckets.analyze(log, tables, ranks=cluster)
     best = next(one for one in report.suggest() if one.stock_torchrec)
-    cured = log.assign(**{name: best.apply(name, log[name]) for name in log})
+    fixed = log.assign(**{name: best.apply(name, log[name]) for name in log})
     worst = []
-    for data, configs in ((log, tables), (cured, best.tables)):
+    for data, configs in ((log, tables), (fixed, best.tables)):
         shares = [data[rank * 10_000 :][:10_000] for rank in range(3)]
         by_rank = cluster.map(lambda own, to=configs: received_by_torchrec(own, to), shares)
         delivered = [ids for by_table in zip(*by_rank, strict=True) for ids in by_table]

@@ -1,7 +1,11 @@
 """Counting distinct ids across ranks, in memory that follows their number and has a bound.
 
-An id is counted on the rank that its hash picks, not on its owner: otherwise the very skew under
-study would overload the analysis too.
+An id is counted on the rank that its hash picks, not on its owner: otherwise the very skew that is
+being measured would overload the analysis too.
+
+Splits finds its distinct ids another way, on purpose. It needs every node exactly, so it keeps them
+all. Here each id needs counts, and a log may hold more ids than fit in memory, so past a bound they
+are sampled.
 """
 
 from dataclasses import dataclass
@@ -9,19 +13,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from shardviz.buckets.hashing import FOLDS, scramble
-from shardviz.buckets.on_rank.counting import Engine, Lanes
-from shardviz.buckets.on_rank.shares import Column
+from shardviz.buckets.kernels.hashing import FOLDS, scramble
+from shardviz.buckets.on_rank.engines import Engine, Lanes
 from shardviz.collectives import exchange, rank_and_size
 from shardviz.collectives.groups import Group
+from shardviz.ids import Ids
 
 ID, TOTAL = 0, 1  # the first columns of an entry; held-out and latest counts follow
 _LEAST_A_TABLE = 256
 
 
 @dataclass(frozen=True)
-class Counted:
-    """This rank's part of one table's distinct ids.
+class IdCounts:
+    """This rank's share of one table's distinct ids.
 
     Once it has been thinned, one id in `2**level` is sampled and exact. Of the others it holds the
     heavy ones, whose counts may be short by up to `error`.
@@ -31,13 +35,13 @@ class Counted:
     level: int = 0
     error: int = 0
 
-    def sampled(self) -> "Counted":
+    def sampled(self) -> "IdCounts":
         """The ids that each stand for `2**level` distinct ones."""
-        return Counted(self.entries[_in_sample(self.entries, self.level)]) if self.level else self
+        return IdCounts(self.entries[_in_sample(self.entries, self.level)]) if self.level else self
 
-    def heavy(self) -> "Counted":
+    def heavy(self) -> "IdCounts":
         """The ids that stand for themselves alone."""
-        return Counted(self.entries[self.entries[:, TOTAL] > self.error]) if self.level else self
+        return IdCounts(self.entries[self.entries[:, TOTAL] > self.error]) if self.level else self
 
     def weighted(self) -> torch.Tensor:
         """Entries whose counts add up to an estimate of all the ids'."""
@@ -48,14 +52,14 @@ class Counted:
         light[:, TOTAL:] *= 2**self.level
         return torch.cat([self.heavy().entries, light])
 
-    def thinned(self) -> "Counted":
+    def thinned(self) -> "IdCounts":
         """At most half as many entries."""
         quarter, level = len(self.entries) // 4, self.level
         while (sampled := _in_sample(self.entries, level)).sum() > quarter:
             level += 1
         totals = self.entries[:, TOTAL]
-        cut = int(totals.kthvalue(len(totals) - quarter).values)
-        return Counted(self.entries[sampled | (totals > cut)], level, self.error + cut)
+        threshold = int(totals.kthvalue(len(totals) - quarter).values)
+        return IdCounts(self.entries[sampled | (totals > threshold)], level, self.error + threshold)
 
 
 def _in_sample(entries: torch.Tensor, level: int) -> torch.Tensor:
@@ -86,9 +90,9 @@ class DistinctIds:
         self._thinning = [(0, 0)] * tables
         self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def add(self, table: int, column: Column, first_row: int, first_latest_row: int) -> None:
+    def add(self, table: int, column: Ids, first_row: int, first_latest_row: int) -> None:
         lanes = Lanes(first_row, first_latest_row, table, len(self._counters), self._ranks)
-        self._waiting.append((column.ids, self._engine.lanes(column, lanes)))
+        self._waiting.append((column.values, self._engine.lanes(column, lanes)))
 
     def exchange(self) -> None:
         """Send the ids added since the last call to the ranks that count them."""
@@ -107,11 +111,11 @@ class DistinctIds:
         while sum(sizes := [len(counter) for counter in self._counters]) > self._most:
             self._thin(int(np.argmax(sizes)))
 
-    def close(self) -> list[Counted]:
+    def close(self) -> list[IdCounts]:
         return [self._counted(table) for table in range(len(self._counters))]
 
-    def _counted(self, table: int) -> Counted:
-        return Counted(self._counters[table].close(), *self._thinning[table])
+    def _counted(self, table: int) -> IdCounts:
+        return IdCounts(self._counters[table].close(), *self._thinning[table])
 
     def _thin(self, table: int) -> None:
         thinned = self._counted(table).thinned()

@@ -1,4 +1,4 @@
-"""Fit each remedy to one table's distinct ids, and count the loads that it would give."""
+"""Fit each fix to one table's distinct ids, and count the loads that it would give."""
 
 import heapq
 from collections.abc import Sequence
@@ -7,13 +7,18 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from shardviz.buckets.balance import ALL, HELD_OUT, LATEST
-from shardviz.buckets.on_rank.counting import Engine
-from shardviz.buckets.on_rank.distinct import ID, TOTAL, Counted, hottest
-from shardviz.buckets.remaps import Remap, even_buckets, spread, with_hot_ids
-from shardviz.buckets.routes import Route
-from shardviz.buckets.tables import Table, ceil_div, with_buckets
-from shardviz.buckets.trials import Trial
+from shardviz.buckets.model.balance import ALL, HELD_OUT, LATEST
+from shardviz.buckets.model.candidates import (
+    CandidateFix,
+    Remap,
+    even_buckets,
+    spread,
+    with_hot_ids,
+)
+from shardviz.buckets.model.routes import Route
+from shardviz.buckets.model.tables import Table, ceil_div, with_buckets
+from shardviz.buckets.on_rank.distinct import ID, TOTAL, IdCounts, hottest
+from shardviz.buckets.on_rank.engines import Engine
 from shardviz.collectives import all_gather, all_reduce, rank_and_size
 from shardviz.collectives.groups import Group
 
@@ -27,46 +32,48 @@ def seen(counts: np.ndarray, unseen: int) -> np.ndarray:
 
 
 class Fitter:
-    """Every rank holds some of the ids, makes the same calls, and gets the same trials."""
+    """Every rank holds some of the ids, makes the same calls, and gets the same candidates."""
 
-    def __init__(self, route: Route, counted: Counted, engine: Engine, group: Group) -> None:
+    def __init__(self, route: Route, counted: IdCounts, engine: Engine, group: Group) -> None:
         self.route, self.engine, self.group = route, engine, group
         self.table, self.world = route.table, route.world_size
         self.entries = counted.weighted()
         self.hot = self._gather_hot(counted.heavy().entries)
 
-    def floor(self, today: Trial) -> float:
+    def lower_bound(self, today: CandidateFix) -> float:
         """The least imbalance that any routing could give on the held-out rows."""
         counts = np.concatenate([hot[:, TOTAL + HELD_OUT] for hot in self.hot.values()])
         return max(1.0, counts.max(initial=0) * self.world / max(today.loads[HELD_OUT].sum(), 1))
 
-    def trials(self, largest_id: int) -> dict[str, Trial]:
+    def candidates(self, largest_id: int) -> dict[str, CandidateFix]:
         table = self.table
-        trials = {
+        candidates = {
             "today": self._try(table),
             "hash": self._try(*spread(table, self.world, hashed=True)),
         }
-        trials["replicate"] = self._replicate(trials["today"])
-        trials["replicate_and_hash"] = self._replicate(trials["hash"])
+        candidates["replicate"] = self._replicate(candidates["today"])
+        candidates["replicate_and_hash"] = self._replicate(candidates["hash"])
         if table.rows:
-            trials["interleave"] = self._try(*spread(table, self.world, hashed=False))
-            bases = trials["interleave"], trials["hash"]
-            trials["fitted"] = _scored(*(self._place(bases, fold) for fold in (HELD_OUT, LATEST)))
+            candidates["interleave"] = self._try(*spread(table, self.world, hashed=False))
+            bases = candidates["interleave"], candidates["hash"]
+            candidates["fitted"] = _scored(
+                *(self._place(bases, fold) for fold in (HELD_OUT, LATEST))
+            )
         if table.kind == "ordinary":
-            trials["boundaries"] = _scored(*self._boundaries())
+            candidates["boundaries"] = _scored(*self._boundaries())
         if table.buckets and table.buckets % self.world:
             even = even_buckets(table.buckets, self.world)
-            trials["buckets"] = self._try(with_buckets(table, even))
+            candidates["buckets"] = self._try(with_buckets(table, even))
         if 0 <= 2 * largest_id < table.rows and table.boundaries is None:
             buckets = table.buckets or 1
-            trials["shrink"] = self._try(
+            candidates["shrink"] = self._try(
                 replace(table, rows=ceil_div(largest_id + 1, buckets) * buckets)
             )
-        return trials
+        return candidates
 
-    def _try(self, table: Table, remap: Remap | None = None) -> Trial:
+    def _try(self, table: Table, remap: Remap | None = None) -> CandidateFix:
         loads = self._loads(self.entries, table, remap)
-        return Trial(table, all_reduce(loads, "sum", self.group), remap)
+        return CandidateFix(table, all_reduce(loads, "sum", self.group), remap)
 
     def _loads(self, entries: torch.Tensor, table: Table, remap: Remap | None) -> np.ndarray:
         route = self.route if table is self.table else Route(table, self.world)
@@ -90,21 +97,21 @@ class Fitter:
             for fold, parts in zip(folds, gathered, strict=True)
         }
 
-    def _without_hot(self, trial: Trial, unseen: int) -> np.ndarray:
+    def _without_hot(self, candidate: CandidateFix, unseen: int) -> np.ndarray:
         hot = torch.from_numpy(self.hot[unseen]).to(self.engine.device)
-        return trial.loads - self._loads(hot, trial.table, trial.remap)
+        return candidate.loads - self._loads(hot, candidate.table, candidate.remap)
 
-    def _replicate(self, base: Trial) -> Trial:
+    def _replicate(self, base: CandidateFix) -> CandidateFix:
         """A replicated row is looked up by whichever rank meets it, so its load is even."""
 
-        def fit(unseen: int) -> Trial:
+        def fit(unseen: int) -> CandidateFix:
             hot = self.hot[unseen]
             loads = self._without_hot(base, unseen) + hot[:, TOTAL:].sum(0)[:, None] / self.world
             return replace(base, loads=loads, replicated=sorted(hot[:, ID].tolist()))
 
         return _scored(fit(HELD_OUT), fit(LATEST))
 
-    def _place(self, bases: Sequence[Trial], unseen: int) -> Trial:
+    def _place(self, bases: Sequence[CandidateFix], unseen: int) -> CandidateFix:
         """Spread the cold ids, then put each hot one, hottest first, on the lightest rank."""
         tails = [(self._without_hot(base, unseen), base) for base in bases]
         loads, base = min(tails, key=lambda tail: seen(tail[0], unseen).max())
@@ -118,21 +125,21 @@ class Fitter:
         np.add.at(loads.T, ranks, hot[:, TOTAL:])
         assert base.remap is not None
         table, remap = with_hot_ids(base.table, base.remap, hot[:, ID].tolist(), ranks)
-        return Trial(table, loads, remap)
+        return CandidateFix(table, loads, remap)
 
-    def _boundaries(self) -> list[Trial]:
-        """Cut the rows where the running count passes each rank's share."""
+    def _boundaries(self) -> list[CandidateFix]:
+        """Put a rank boundary where the running count passes each rank's share."""
         sample = np.concatenate(all_gather(self._sample(), self.group))
         sample = sample[(sample[:, ID] >= 0) & (sample[:, ID] < self.table.rows)]
         sample = sample[sample[:, ID].argsort()]
         ids, rows = np.append(sample[:, ID], self.table.rows), self.table.rows
-        trials = []
+        candidates = []
         for unseen in (HELD_OUT, LATEST):
             counts = seen(sample[:, TOTAL:].T, unseen)
             shares = counts.sum() * np.arange(1, self.world) / self.world
-            cuts = ids[np.searchsorted(counts.cumsum() - counts / 2, shares)]
-            trials.append(self._try(replace(self.table, boundaries=(0, *cuts.tolist(), rows))))
-        return trials
+            edges = ids[np.searchsorted(counts.cumsum() - counts / 2, shares)]
+            candidates.append(self._try(replace(self.table, boundaries=(0, *edges.tolist(), rows))))
+        return candidates
 
     def _sample(self) -> np.ndarray:
         """This rank's entries or, if they are many, a draw in proportion to their counts."""
@@ -149,6 +156,6 @@ class Fitter:
         return sample
 
 
-def _scored(fit: Trial, earlier_fit: Trial) -> Trial:
+def _scored(fit: CandidateFix, earlier_fit: CandidateFix) -> CandidateFix:
     """The fit that is offered, with the latest rows' loads from the one that did not see them."""
     return replace(fit, loads=np.stack([*fit.loads[:LATEST], earlier_fit.loads[LATEST]]))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardviz.buckets.on_rank.shares import Chunk
-from shardviz.buckets.tables import ceil_div
+from shardviz.buckets.model.tables import ceil_div
+from shardviz.ids import Batch
 
 LATEST_SHARE = 0.1
 MOST_STEPS = 10_000
@@ -16,9 +16,9 @@ MOST_TRAFFIC_SIDE = 512
 
 
 class Runs(NamedTuple):
-    """A chunk, cut where a batch ends."""
+    """Streamed rows, split where a training batch ends."""
 
-    edges: np.ndarray  # rows, from the chunk's first
+    edges: np.ndarray  # rows, from the first of them
     sources: np.ndarray
     steps: np.ndarray
 
@@ -44,16 +44,16 @@ class Schedule:
         rank: int,
         world_size: int,
         batch_size: int,
-        dealt: bool,
+        sliced: bool,
     ) -> "Schedule":
-        """From every share's size. Shares that were not `dealt` each have their own latest rows."""
+        """From every share's size. Each has its own latest rows, unless `sliced` from one log."""
         units = rows if batches is None else batches
         if world_size == len(units):
             edges = np.cumsum([0, *units])
         else:
             edges = np.array([sum(units) * one // world_size for one in range(world_size + 1)])
         total, first_row = sum(rows), sum(rows[:rank])
-        end, span = (total, total) if dealt else (first_row + rows[rank], rows[rank])
+        end, span = (total, total) if sliced else (first_row + rows[rank], rows[rank])
         return cls(
             sender_edges=edges,
             units_a_step=batch_size if batches is None else 1,
@@ -92,17 +92,17 @@ class Schedule:
         slot, rest = np.divmod(runs.steps, self.step_stride)
         return np.where(rest == 0, slot, self.kept_steps)
 
-    def runs(self, chunk: Chunk) -> Runs:
+    def runs(self, share: int, batch: Batch) -> Runs:
         edges, size = self.sender_edges, self.units_a_step
-        start = self.first_unit + (chunk.part if self.batched else chunk.first_row)
-        stop = start + (1 if self.batched else chunk.rows)
+        start = self.first_unit + (share if self.batched else batch.first_row)
+        stop = start + (1 if self.batched else batch.rows)
         first, last = np.searchsorted(edges, [start, stop - 1], side="right") - 1
-        cuts = [
+        by_sender = [
             np.arange(begin + max(0, start - begin) // size * size, min(end, stop), size)
             for begin, end in zip(edges[first : last + 1], edges[first + 1 :], strict=False)
         ]
-        begins = np.maximum(np.concatenate(cuts), start)
+        begins = np.maximum(np.concatenate(by_sender), start)
         sources = np.searchsorted(edges, begins, side="right") - 1
         return Runs(
-            np.append(begins - start, chunk.rows), sources, (begins - edges[sources]) // size
+            np.append(begins - start, batch.rows), sources, (begins - edges[sources]) // size
         )

@@ -1,24 +1,23 @@
 """One pass over a rank's share of the ids, reduced to what a report needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardviz.buckets.balance import ALL, BALANCED, HELD_OUT, imbalance
-from shardviz.buckets.layout import Layout
-from shardviz.buckets.on_rank.counting import Engine
-from shardviz.buckets.on_rank.distinct import ID, TOTAL, Counted, hottest
+from shardviz.buckets.model.balance import ALL, BALANCED, HELD_OUT, imbalance
+from shardviz.buckets.model.candidates import CandidateFix
+from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.model.routes import Route
+from shardviz.buckets.model.tables import MOST_ROWS, ceil_div
+from shardviz.buckets.on_rank.distinct import ID, TOTAL, IdCounts, hottest
+from shardviz.buckets.on_rank.engines import Engine
 from shardviz.buckets.on_rank.fitting import Fitter, seen
-from shardviz.buckets.on_rank.opening import open_share
+from shardviz.buckets.on_rank.id_log import IdLog, open_log
+from shardviz.buckets.on_rank.loads import LoadCounter, TableNotes, summed
 from shardviz.buckets.on_rank.schedule import Schedule
-from shardviz.buckets.on_rank.shares import Share
-from shardviz.buckets.on_rank.tally import Tally, summed
-from shardviz.buckets.routes import Route
-from shardviz.buckets.tables import MOST_ROWS, ceil_div
-from shardviz.buckets.trials import Trial
 from shardviz.collectives import all_gather, all_reduce, group_device, rank_and_size, together
 from shardviz.collectives.groups import Group
 from shardviz.errors import InputError
@@ -27,7 +26,7 @@ DEFAULT_BATCH_SIZE = 1024
 HOT_IDS = 20
 SLICES = 128
 ROUND_IDS = 1 << 20
-LEAST_GAIN = 1.01  # a remedy that does less for a table is not offered
+LEAST_GAIN = 1.01  # a fix that does less for a table is not offered
 MOST_FITTED_TABLES = 64
 MOST_FITTED_SHARDS = 1 << 16
 
@@ -48,23 +47,24 @@ class Summary:
     cells: list[np.ndarray]
     steps: np.ndarray
     traffic: np.ndarray
-    notes: list[dict[str, Any]]
+    notes: list[TableNotes]
     unused: list[str]
     unique_cells: list[np.ndarray] = field(default_factory=list)
     slices: list[np.ndarray] = field(default_factory=list)  # [ids, unique ids]
     hot: list[np.ndarray] = field(default_factory=list)  # [id, count]
-    trials: dict[str, dict[str, Trial]] = field(default_factory=dict)
+    trials: dict[str, dict[str, CandidateFix]] = field(default_factory=dict)  # by table and fix
 
 
 def largest_ids(data: Any, *, group: Group) -> dict[str, int]:
     """The largest id in each column of this share that holds integer ids."""
-    share = open_share(data, None)
-    largest = dict.fromkeys(share.integer_names(), 0)
-    for chunk in share.chunks(list(largest), group_device(group)) if largest else ():
-        for name, column in chunk.columns.items():
-            if len(column.ids):
-                wrapped = column.unsigned and column.ids.min() < 0
-                largest[name] = max(largest[name], MOST_ROWS if wrapped else int(column.ids.max()))
+    log = open_log(data, None)
+    largest = dict.fromkeys(log.integer_names(), 0)
+    for _, batch in log.select(list(largest)).stream(group_device(group)) if largest else ():
+        for name, column in zip(list(largest), batch.columns, strict=True):
+            if len(column):
+                ids = column.values
+                wrapped = column.unsigned and ids.min() < 0
+                largest[name] = max(largest[name], MOST_ROWS if wrapped else int(ids.max()))
     return largest
 
 
@@ -72,31 +72,30 @@ def summarize(data: Any, request: Request, *, group: Group) -> Summary | None:
     """Count this rank's share. Rank 0 returns the counts of all."""
     features = request.layout.features
     with together(group):
-        share = open_share(data, features).select(features)
-        rows = sum(part.count() for part in share.parts)
-    schedule = _schedule(share, rows, request, group)
-    tally = Tally(request.layout, schedule, request.max_unique, group)
-    chunks = share.chunks(features, tally.engine.device)
+        log = open_log(data, features).select(features)
+        rows = sum(share.count() for share in log.shares)
+    schedule = _schedule(log, rows, request, group)
+    counter = LoadCounter(log, request.layout, schedule, request.max_unique, group)
     more = True
     while more:
         with together(group):
-            more = tally.read(chunks, rows, ROUND_IDS if tally.counts_ids else None)
-        if tally.counts_ids:
-            tally.distinct.exchange()
+            more = counter.read(rows, ROUND_IDS if counter.counts_ids else None)
+        if counter.counts_ids:
+            counter.distinct.exchange()
             more = all_reduce(int(more), "max", group)
 
-    *cells, steps, traffic = summed([*tally.cells, tally.steps[:-1], tally.traffic], group)
-    unused = dict.fromkeys(name for some in all_gather(list(share.unused), group) for name in some)
-    summary = Summary(schedule, cells, steps, traffic, tally.notes(), list(unused))
-    if tally.counts_ids:
-        counted = tally.distinct.close()
-        _describe_distinct(summary, counted, tally)
-        _try_remedies(summary, counted, tally)
+    *cells, steps, traffic = summed([*counter.cells, counter.steps[:-1], counter.traffic], group)
+    unused = dict.fromkeys(name for some in all_gather(list(log.unused), group) for name in some)
+    summary = Summary(schedule, cells, steps, traffic, counter.notes(), list(unused))
+    if counter.counts_ids:
+        counted = counter.distinct.close()
+        _describe_distinct(summary, counted, counter)
+        _try_fixes(summary, counted, counter)
     return summary if rank_and_size(group)[0] == 0 else None
 
 
-def _schedule(share: Share, rows: int, request: Request, group: Group) -> Schedule:
-    own = (rows, len(share.parts), share.batched, repr(request))
+def _schedule(log: IdLog, rows: int, request: Request, group: Group) -> Schedule:
+    own = (rows, len(log.shares), log.batched, repr(request))
     all_rows, parts, batched, requests = zip(*all_gather(own, group), strict=True)
     if len(set(requests)) > 1:
         raise InputError("The ranks passed different tables or options. Pass the same on each.")
@@ -120,26 +119,27 @@ def _schedule(share: Share, rows: int, request: Request, group: Group) -> Schedu
     )
 
 
-def _describe_distinct(summary: Summary, counted: Sequence[Counted], tally: Tally) -> None:
-    pairs = list(zip(tally.routes, counted, strict=True))
-    cells = [_unique_cells(route, own, tally.engine) for route, own in pairs]
-    slices = [_slices(route, own, tally.engine) for route, own in pairs]
-    totals = summed([*cells, *slices], tally.group)
+def _describe_distinct(summary: Summary, counted: Sequence[IdCounts], counter: LoadCounter) -> None:
+    pairs = list(zip(counter.routes, counted, strict=True))
+    cells = [_unique_cells(route, own, counter.engine) for route, own in pairs]
+    slices = [_slices(route, own, counter.engine) for route, own in pairs]
+    totals = summed([*cells, *slices], counter.group)
     summary.unique_cells, summary.slices = totals[: len(cells)], totals[len(cells) :]
 
     tops = [(_top(own.entries).cpu().numpy(), own.level, own.error) for own in counted]
-    by_table = zip(*all_gather(tops, tally.group), strict=True)
-    for note, parts in zip(summary.notes, by_table, strict=True):
+    by_table = zip(*all_gather(tops, counter.group), strict=True)
+    for index, parts in enumerate(by_table):
         entries, levels, errors = zip(*parts, strict=True)
         summary.hot.append(_top(torch.from_numpy(np.concatenate(entries)))[:, : TOTAL + 1].numpy())
-        note.update(sampling=2 ** max(levels), count_error=max(errors))
+        note = summary.notes[index]
+        summary.notes[index] = replace(note, sampling=2 ** max(levels), count_error=max(errors))
 
 
 def _top(entries: torch.Tensor) -> torch.Tensor:
     return hottest(entries, entries[:, TOTAL], HOT_IDS)
 
 
-def _unique_cells(route: Route, counted: Counted, engine: Engine) -> torch.Tensor:
+def _unique_cells(route: Route, counted: IdCounts, engine: Engine) -> torch.Tensor:
     cells = engine.cells(route, counted.sampled().entries[:, ID])
     return cells.bincount(minlength=len(route.owners)) * 2**counted.level
 
@@ -148,8 +148,8 @@ def slice_rows(rows: int) -> int:
     return max(ceil_div(rows, SLICES), 1)
 
 
-def _slices(route: Route, counted: Counted, engine: Engine) -> torch.Tensor:
-    """Ids and unique ids in equal slices of the rows, which show crowding inside a block."""
+def _slices(route: Route, counted: IdCounts, engine: Engine) -> torch.Tensor:
+    """Ids and unique ids in equal slices of the rows, which show skew inside a block."""
     rows = route.table.rows
 
     def places(entries: torch.Tensor) -> torch.Tensor:
@@ -164,28 +164,32 @@ def _slices(route: Route, counted: Counted, engine: Engine) -> torch.Tensor:
     return torch.stack([ids, unique])[:, : ceil_div(rows, slice_rows(rows))]
 
 
-def _try_remedies(summary: Summary, counted: Sequence[Counted], tally: Tally) -> None:
-    """Try every remedy on the worst tables, and keep those that help on the rows they may see."""
-    routes, group = tally.routes, tally.group
+def _try_fixes(summary: Summary, counted: Sequence[IdCounts], counter: LoadCounter) -> None:
+    """Try every fix on the worst tables, and keep those that help on the rows they may see."""
+    routes, group = counter.routes, counter.group
     skews = [
         imbalance(route.by_rank(own)) for route, own in zip(routes, summary.cells, strict=True)
     ]
-    most = min(MOST_FITTED_TABLES, MOST_FITTED_SHARDS // tally.schedule.world_size)
+    most = min(MOST_FITTED_TABLES, MOST_FITTED_SHARDS // counter.schedule.world_size)
     worst = np.argsort(np.negative(skews), kind="stable")[:most].tolist()
     for index in sorted(index for index in worst if skews[index] > BALANCED):
         route, note = routes[index], summary.notes[index]
-        fitter = Fitter(route, counted[index], tally.engine, group)
-        trials = fitter.trials(note["largest_id"])
-        today = trials["today"]
+        fitter = Fitter(route, counted[index], counter.engine, group)
+        candidates = fitter.candidates(note.largest_id)
+        today = candidates["today"]
         if not today.loads[HELD_OUT].any():
             continue
-        note["held_out_floor"] = fitter.floor(today)
+        summary.notes[index] = replace(note, held_out_floor=float(fitter.lower_bound(today)))
         bar = imbalance(seen(today.loads, HELD_OUT)) / LEAST_GAIN
-        kept = {name: t for name, t in trials.items() if imbalance(seen(t.loads, HELD_OUT)) < bar}
-        own = tally.batches.loads(index, route, int(tally.cells[index].sum()), tally.engine)
+        kept = {
+            name: one
+            for name, one in candidates.items()
+            if imbalance(seen(one.loads, HELD_OUT)) < bar
+        }
+        own = counter.batches.loads(index, route, int(counter.cells[index].sum()), counter.engine)
         left, latest = all_reduce(own, "sum", group)
         if 0 < left.max() * BALANCED < today.loads[ALL].max():
             # Nothing is fitted here, so every sampled batch counts as held out.
             loads = np.stack([left, left, latest if latest.any() else left])
-            kept["deduplicate"] = Trial(route.table, loads)
+            kept["deduplicate"] = CandidateFix(route.table, loads)
         summary.trials[route.table.name] = {"today": today, **kept}

@@ -40,7 +40,7 @@ MODULES = (
     "shardviz.buckets.on_rank",
     "shardviz.splits.on_rank",
 )
-KERNELS = ("shardviz.buckets.kernels", "shardviz.splits.kernels.cpu")
+KERNELS = ("shardviz.buckets.on_rank.engines", "shardviz.splits.kernels.cpu")
 
 
 def preload() -> None:

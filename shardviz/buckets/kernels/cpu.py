@@ -6,13 +6,24 @@ import numpy as np
 import torch
 from numba import float64, int32, int64, uint32, uint64
 
-from shardviz.buckets.routes import BUCKETS, FITTED, KEEPS_IDS, LIMIT, ROWS, SIZE, WORLD, WRAPS
-from shardviz.compute import kernel
+from shardviz.buckets.kernels.inputs import (
+    BUCKETS,
+    FITTED,
+    KEEPS_IDS,
+    LIMIT,
+    ROWS,
+    SIZE,
+    WORLD,
+    WRAPS,
+    Jagged,
+    RouteArrays,
+)
+from shardviz.compute import in_threads, kernel, spans
 
 BLOCK = 2048  # ids whose cells are found at a time, within the first cache
-_MOST_PACKED = 32  # counts that are quicker kept in registers than in memory
+_MOST_IN_REGISTERS = 32  # counts that are quicker kept in registers than in memory
 _MOST_COMPARED = 12  # ranks whose ids are quicker counted by comparing than by dividing
-_PACKED_RUN = 224  # under what a byte can count, and a multiple of any vector's width
+_BYTE_RUN = 224  # under what a byte can count, and a multiple of any vector's width
 
 
 def readonly(array: np.ndarray) -> np.ndarray:
@@ -69,24 +80,24 @@ def find_cells(
 @kernel
 def add_counts(values: np.ndarray, counts: np.ndarray) -> None:
     """`counts[value] += 1` for each value."""
-    if len(counts) > _MOST_PACKED:
+    if len(counts) > _MOST_IN_REGISTERS:
         for i in range(len(values)):
             counts[values[i]] += 1
         return
     # Eight counts at a time, as the bytes of one sum, which runs in vectors.
-    for first in range(0, len(values), _PACKED_RUN):
-        run = values[first : first + _PACKED_RUN]
+    for first in range(0, len(values), _BYTE_RUN):
+        run = values[first : first + _BYTE_RUN]
         left = len(run)
         for low in range(0, len(counts), 8):
-            packed = uint64(0)
+            eight = uint64(0)
             for i in range(len(run)):
                 byte = uint64(run[i]) - uint64(low)
-                packed += uint64(byte < uint64(8)) << (byte & uint64(7)) * uint64(8)
+                eight += uint64(byte < uint64(8)) << (byte & uint64(7)) * uint64(8)
             for place in range(low, min(low + 8, len(counts))):
-                count = int64(packed & uint64(255))
+                count = int64(eight & uint64(255))
                 counts[uint64(place)] += count
                 left -= count
-                packed >>= uint64(8)
+                eight >>= uint64(8)
             if not left:
                 break
 
@@ -134,7 +145,7 @@ def count_ranks(
     """Add to `counts` how many ids go to each rank."""
     space = np.empty(BLOCK, np.uint32)
     compares = len(counts) <= _MOST_COMPARED
-    step = _PACKED_RUN if compares else BLOCK  # so short that the next ids load meanwhile
+    step = _BYTE_RUN if compares else BLOCK  # so short that the next ids load meanwhile
     for first in range(0, len(ids), step):
         block = ids[first : first + step]
         if compares and count_by_comparing(block, starts, counts):
@@ -146,51 +157,51 @@ def count_ranks(
 
 
 @kernel
-def add_lengths(lengths: np.ndarray, cuts: np.ndarray, totals: np.ndarray) -> tuple[int, int]:
-    """The ids in each piece of a batch, into `totals`. Returns bounds on the lengths."""
+def add_lengths(lengths: np.ndarray, edges: np.ndarray, totals: np.ndarray) -> tuple[int, int]:
+    """The ids in each segment of a batch, into `totals`. Returns bounds on the lengths."""
     least = most = 0
-    for piece in range(len(totals)):
+    for segment in range(len(totals)):
         total = 0
-        own = lengths[cuts[piece] : cuts[piece + 1]]
+        own = lengths[edges[segment] : edges[segment + 1]]
         for i in range(len(own)):
             total += own[i]
             least = min(least, own[i])
             most = max(most, own[i])
-        totals[piece] = total
+        totals[segment] = total
     return least, most
 
 
 @kernel
-def count_pieces(
-    ids: np.ndarray, id_cuts: np.ndarray, features: np.ndarray, routes: Any, counts: np.ndarray
+def count_segments(
+    ids: np.ndarray, id_edges: np.ndarray, features: np.ndarray, routes: Any, counts: np.ndarray
 ) -> None:
-    """`counts[piece, rank]` for some pieces of a batch."""
+    """`counts[segment, rank]` for some segments of a batch."""
     numbers, starts, all_owners, offsets = routes
-    for piece in range(len(features)):
-        feature, own = features[piece], ids[id_cuts[piece] : id_cuts[piece + 1]]
+    for segment in range(len(features)):
+        feature, own = features[segment], ids[id_edges[segment] : id_edges[segment + 1]]
         owners = all_owners[offsets[feature] : offsets[feature + 1]]
-        count_ranks(own, numbers[feature], starts[feature], owners, counts[piece])
+        count_ranks(own, numbers[feature], starts[feature], owners, counts[segment])
 
 
 @kernel
-def scatter(batch: Any, pieces: Any, routes: Any, cursors: np.ndarray, outputs: Any) -> None:
-    """Write each id at `cursors[piece, rank]`, and count it in its rank's lengths."""
-    (lengths, ids), (sample_cuts, id_cuts, features) = batch, pieces
+def scatter(batch: Any, segments: Any, routes: Any, cursors: np.ndarray, outputs: Any) -> None:
+    """Write each id at `cursors[segment, rank]`, and count it in its rank's lengths."""
+    (lengths, ids), (sample_edges, id_edges, features) = batch, segments
     (all_numbers, all_starts, all_owners, offsets), (new_lengths, new_ids, permute) = (
         routes,
         outputs,
     )
     samples, permutes, one = uint64(len(lengths)), len(permute) > 0, uint64(1)
     space = np.empty(BLOCK, np.uint32)
-    for piece in range(len(features)):
-        feature, cursor, last = features[piece], cursors[piece], id_cuts[piece + 1]
+    for segment in range(len(features)):
+        feature, cursor, last = features[segment], cursors[segment], id_edges[segment + 1]
         numbers, starts = all_numbers[feature], all_starts[feature]
         owners = all_owners[offsets[feature] : offsets[feature + 1]]
         keeps, world = numbers[KEEPS_IDS], numbers[WORLD]
         limit = uint64(0) if keeps else numbers[LIMIT]
-        sample = uint64(sample_cuts[piece])
-        end = id_cuts[piece] + lengths[sample]
-        for first in range(id_cuts[piece], last, BLOCK):
+        sample = uint64(sample_edges[segment])
+        end = id_edges[segment] + lengths[sample]
+        for first in range(id_edges[segment], last, BLOCK):
             block = ids[first : min(first + BLOCK, last)]
             ranks, i = space[: len(block)], uint64(0)
             find_cells(block, numbers, starts, owners, ranks)
@@ -215,12 +226,32 @@ def scatter(batch: Any, pieces: Any, routes: Any, cursors: np.ndarray, outputs: 
                     i += one
 
 
-def warm_up() -> None:
-    """Compile or load the kernels that an analysis runs, and `bucketize` for 64-bit ids."""
-    from shardviz.buckets import Layout, Table, bucketize
-    from shardviz.buckets.on_rank import counting
+def sort_on_cpu(batch: Jagged, arrays: RouteArrays, traced: bool) -> tuple[torch.Tensor, ...]:
+    """A counting sort: count each segment's ids by rank, then write each segment into its gaps."""
+    lengths, ids = readonly(batch.lengths.cpu().numpy()), words(batch.ids.cpu())
+    routes, world = tuple(arrays), arrays.world_size
+    sample_edges, id_edges, features = batch.sample_edges, batch.id_edges, batch.segment_features
+    work = id_edges + sample_edges
+    by_thread = [slice(*np.searchsorted(work, span)) for span in spans(int(work[-1]))]
 
-    counting.warm_up()
-    ones = torch.ones(1, dtype=torch.int64)
-    for lengths in (ones.int(), ones):
-        bucketize(lengths, ones, Layout(Table("warm", 1), 1))
+    counts = np.zeros((len(features), world), np.int64)
+    in_threads(
+        lambda own: count_segments(ids, id_edges[own.start :], features[own], routes, counts[own]),
+        by_thread,
+    )
+    cursors = (counts.T.cumsum().reshape(world, -1).T - counts).copy()
+    # numpy's large arrays get huge pages, which fill several times faster than torch's.
+    new_lengths = np.zeros(world * len(lengths), lengths.dtype)
+    new_ids = np.empty(len(ids), ids.dtype)
+    places = np.empty(len(ids) if traced else 0, np.int64)
+
+    def write(own: slice) -> None:
+        segments = (sample_edges[own.start :], id_edges[own.start :], features[own])
+        outputs = (new_lengths, new_ids, places)
+        scatter((lengths, ids), segments, routes, cursors[own], outputs)
+
+    in_threads(write, by_thread)
+    signed = new_ids.view(f"i{ids.itemsize}")
+    return tuple(
+        torch.from_numpy(one).to(batch.ids.device) for one in (new_lengths, signed, places)
+    )

@@ -4,22 +4,21 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 import pandas as pd
 
-from shardviz.buckets.balance import BALANCED, imbalance, times
-from shardviz.buckets.comparison import compare_loads
-from shardviz.buckets.findings import bucket_findings
-from shardviz.buckets.layout import Layout
-from shardviz.buckets.suggestions import Suggestions, suggestions
-from shardviz.buckets.tables import Table
-from shardviz.buckets.trials import Trial
+from shardviz.buckets.model.balance import BALANCED, times
+from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.report.comparison import compare_loads
+from shardviz.buckets.report.facts import BucketFacts
+from shardviz.buckets.report.findings import bucket_findings
+from shardviz.buckets.report.frames import BucketData
+from shardviz.buckets.suggestions import Suggestions, ranked_suggestions
 from shardviz.errors import InputError
-from shardviz.report import Finding, Report
+from shardviz.report import Finding, Origin, Report
 from shardviz.text import shorten
 
 
-class BucketReport(Report):
+class BucketReport(Report[BucketFacts]):
     """The ids that each rank receives, why, and what would be better.
 
     >>> report = sv.buckets.analyze(sv.datasets.click_log(), sv.datasets.click_tables(), ranks=4)
@@ -31,12 +30,13 @@ class BucketReport(Report):
     """
 
     kind = "buckets"
-    view = "shardviz.buckets.view:BucketView"
+    view = "shardviz.buckets.view.bucket_view:BucketView"
+    facts_type = BucketFacts
 
-    @cached_property
+    @property
     def layout(self) -> Layout:
         """The tables over the world that was asked about."""
-        return Layout([Table(**table) for table in self._facts["tables"]], self.origin.ranks)
+        return self._data.layout
 
     @property
     def imbalance(self) -> float:
@@ -46,7 +46,7 @@ class BucketReport(Report):
     @property
     def total_imbalance(self) -> float:
         """Max over mean of the ids per rank, of all tables together."""
-        return float(imbalance(self._by_rank("ids").sum(0)))
+        return self._data.total_imbalance
 
     @property
     def loads(self) -> pd.DataFrame:
@@ -84,7 +84,7 @@ class BucketReport(Report):
         >>> best.before, best.imbalance < 1.1, best.stock_torchrec
         (4.0, True, True)
         """
-        if self._facts["loads_only"]:
+        if self.facts.loads_only:
             raise InputError(
                 "Suggestions are fitted to the ids' counts, which loads_only=True skips. "
                 "Use report.rerun(loads_only=False)."
@@ -92,36 +92,19 @@ class BucketReport(Report):
         names = (
             list(self.layout._routes) if table is None else [self.layout._route(table).table.name]
         )
-        return suggestions(self, names)
-
-    def _by_rank(self, column: str) -> np.ndarray:
-        """A column of `loads`, as [table, rank]."""
-        return self.loads[column].to_numpy().reshape(-1, self.origin.ranks)
-
-    def _rows_of(self, frame: str, table: str) -> pd.DataFrame:
-        return self._frames[frame].iloc[self._places[frame].get(table, [])]
+        known = self._data.candidates
+        candidates = {name: known[name] for name in names if name in known}
+        bounds = (self.facts.notes[name].held_out_floor for name in candidates)
+        lower_bound = max((one for one in bounds if isinstance(one, float)), default=1.0)
+        imbalances = self.summary.set_index("table").loc[names, "imbalance"]
+        return ranked_suggestions(self.layout.tables, imbalances, candidates, lower_bound)
 
     @cached_property
-    def _places(self) -> dict[str, dict[str, np.ndarray]]:
-        frames = ("buckets", "slices", "hot_ids")
-        return {name: self._frames[name].groupby("table").indices for name in frames}
-
-    @cached_property
-    def _trials(self) -> dict[str, dict[str, Trial]]:
-        """By table and remedy. The remedy "today" changes nothing."""
-        loads = iter(self._frames["trials"].to_numpy().reshape(-1, self.origin.ranks, 3))
-        return {
-            name: {remedy: Trial.from_facts(one, next(loads).T) for remedy, one in trials.items()}
-            for name, trials in self._facts["trials"].items()
-        }
-
-    @cached_property
-    def _worst_first(self) -> pd.DataFrame:
-        """`summary`, still indexed by each table's place in the layout."""
-        return self.summary.sort_values(["imbalance", "ids"], ascending=False, kind="stable")
+    def _data(self) -> BucketData:
+        return BucketData(self.facts, self._frames, self.origin.ranks)
 
     def _headline(self) -> str:
-        worst = self._worst_first.iloc[0]
+        worst = self._data.worst_first.iloc[0]
         ratio, name = times(worst["imbalance"]), shorten(worst["table"], 60)
         if not self.summary["ids"].any():
             return "The rows hold no ids, so no rank receives any"
@@ -131,7 +114,8 @@ class BucketReport(Report):
         return f"Rank {worst['busiest_rank']} receives {ratio} its share of {name}"
 
     def _findings(self) -> Iterable[Finding]:
-        return bucket_findings(self)
+        return bucket_findings(self._data)
 
     def _compare(self, other: Self) -> Report:
-        return compare_loads(self, other)
+        origin = other.origin if self.origin == other.origin else Origin(False, other.origin.ranks)
+        return compare_loads(self._data, other._data, origin)

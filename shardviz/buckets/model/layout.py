@@ -3,29 +3,22 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from shardviz.buckets import kernels
-from shardviz.buckets.ids import id_tensor, shown_ids
-from shardviz.buckets.routes import Route
-from shardviz.buckets.tables import Table, as_list, as_table
+from shardviz.buckets.kernels import cpu
+from shardviz.buckets.kernels.inputs import RouteArrays
+from shardviz.buckets.model.jagged import id_tensor
+from shardviz.buckets.model.routes import Route
+from shardviz.buckets.model.tables import Table, as_list, as_table
 from shardviz.checks import whole
 from shardviz.compute import in_threads, spans
 from shardviz.errors import InputError, unknown
+from shardviz.ids import Ids
 from shardviz.runtime.team import LARGEST_WORLD
-
-
-class PackedRoutes(NamedTuple):
-    """Every feature's route, in arrays that one kernel call can take."""
-
-    numbers: np.ndarray  # [feature, Route.numbers]
-    starts: np.ndarray  # [feature, rank]
-    owners: np.ndarray  # each feature's, end to end
-    owner_offsets: np.ndarray
 
 
 @dataclass(frozen=True, init=False)
@@ -87,10 +80,10 @@ class Layout:
         ranks = route.ranks(cells)
         return pd.DataFrame(
             {
-                "id": shown_ids(values.numpy(), unsigned),
+                "id": Ids(values, unsigned).spelled(),
                 "bucket": torch.where(cells < route.buckets, cells, -1).numpy(),
                 "rank": ranks.numpy(),
-                "local_id": shown_ids(route.local_ids(values, ranks).numpy(), unsigned),
+                "local_id": Ids(route.local_ids(values, ranks), unsigned).spelled(),
             }
         )
 
@@ -105,11 +98,11 @@ class Layout:
         if values.device.type != "cpu":
             cells = torch.bincount(route.cells(values), minlength=len(route.owners))
             return route.by_rank(cells.cpu().numpy())
-        words = kernels.words(values)
+        words = cpu.words(values)
 
         def count(span: tuple[int, int]) -> np.ndarray:
             counts = np.zeros(self.world_size, np.int64)
-            kernels.count_ranks(words[slice(*span)], *route.arrays, counts)
+            cpu.count_ranks(words[slice(*span)], *route.arrays, counts)
             return counts
 
         return np.sum(in_threads(count, spans(len(words))), axis=0)
@@ -138,9 +131,9 @@ class Layout:
         return [route for route in self._routes.values() for _ in route.table.features]
 
     @cached_property
-    def _packed(self) -> PackedRoutes:
+    def _arrays(self) -> RouteArrays:
         routes = self._feature_routes
-        return PackedRoutes(
+        return RouteArrays(
             np.stack([route.numbers for route in routes]),
             np.stack([route.starts for route in routes]),
             np.concatenate([route.owners for route in routes]),
@@ -154,14 +147,14 @@ def moved_rows(before: Route, after: Route) -> pd.DataFrame:
         route.edges if route.table.rows else np.append(0, route.rank_buckets.cumsum())
         for route in (before, after)
     )
-    cuts = np.unique(np.minimum(np.append(old, new), min(old[-1], new[-1])))
+    edges = np.unique(np.minimum(np.append(old, new), min(old[-1], new[-1])))
     runs = pd.DataFrame(
         {
             "table": before.table.name,
-            "first_row": cuts[:-1],
-            "rows": np.diff(cuts),
-            "source": np.searchsorted(old, cuts[:-1], side="right") - 1,
-            "target": np.searchsorted(new, cuts[:-1], side="right") - 1,
+            "first_row": edges[:-1],
+            "rows": np.diff(edges),
+            "source": np.searchsorted(old, edges[:-1], side="right") - 1,
+            "target": np.searchsorted(new, edges[:-1], side="right") - 1,
         }
     )
     return runs[runs["source"] != runs["target"]]

@@ -3,7 +3,7 @@
 import numpy as np
 
 BALANCED = 1.05  # a table at or under this imbalance is left as it is
-ALL, HELD_OUT, LATEST = range(3)  # the sets of rows on which a remedy's loads are counted
+ALL, HELD_OUT, LATEST = range(3)  # the sets of rows on which a fix's loads are counted
 
 
 def imbalance(loads: np.ndarray) -> np.ndarray:

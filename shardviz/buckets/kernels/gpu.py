@@ -11,16 +11,15 @@ import torch
 import triton
 import triton.language as tl
 
-from shardviz.buckets import routes
-from shardviz.buckets.jagged import Jagged
-from shardviz.buckets.layout import Layout
+from shardviz.buckets.kernels import inputs
+from shardviz.buckets.kernels.inputs import Jagged, RouteArrays
 
 BLOCK = 1024
 # Placing costs one scan of a block for each rank. Past this many, a radix sort is cheaper.
 MOST_SCANNED_RANKS = 32
 
-_LIMIT, _BUCKETS = tl.constexpr(routes.LIMIT), tl.constexpr(routes.BUCKETS)
-_WRAPS, _KEEPS_IDS = tl.constexpr(routes.WRAPS), tl.constexpr(routes.KEEPS_IDS)
+_LIMIT, _BUCKETS = tl.constexpr(inputs.LIMIT), tl.constexpr(inputs.BUCKETS)
+_WRAPS, _KEEPS_IDS = tl.constexpr(inputs.WRAPS), tl.constexpr(inputs.KEEPS_IDS)
 
 
 @triton.jit
@@ -118,16 +117,16 @@ def _place(
         tl.store(places + at, place, mask=real)
 
 
-def sort_on_gpu(batch: Jagged, layout: Layout, traced: bool) -> tuple[torch.Tensor, ...]:
+def sort_on_gpu(batch: Jagged, routes: RouteArrays, traced: bool) -> tuple[torch.Tensor, ...]:
     """The new lengths, the new ids, and (if `traced`) where each id went."""
-    ids, world = batch.ids, layout.world_size
+    ids, world = batch.ids, routes.world_size
     new_lengths = batch.lengths.new_zeros(world * len(batch.lengths))
     places = ids.new_empty(len(ids) if traced else 1, dtype=torch.int64)
     if not len(ids):
         return new_lengths, ids, places
     # Triton launches on the current device. Its interpreter takes CPU tensors.
     with torch.cuda.device(ids.device) if ids.is_cuda else nullcontext():
-        ranks, local_ids, counts = _routed(batch, layout, new_lengths)
+        ranks, local_ids, counts = _routed(batch, routes, new_lengths)
         if world > MOST_SCANNED_RANKS:
             order = ranks.argsort(stable=True)
             if traced:
@@ -140,8 +139,10 @@ def sort_on_gpu(batch: Jagged, layout: Layout, traced: bool) -> tuple[torch.Tens
     return new_lengths, new_ids, places
 
 
-def _routed(batch: Jagged, layout: Layout, new_lengths: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    ids, lengths, world = batch.ids, batch.lengths, layout.world_size
+def _routed(
+    batch: Jagged, routes: RouteArrays, new_lengths: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    ids, lengths, world = batch.ids, batch.lengths, routes.world_size
     blocks = triton.cdiv(len(ids), BLOCK)
     scanned = world if world <= MOST_SCANNED_RANKS else 0
     offsets = lengths.cumsum(0).sub_(lengths)
@@ -149,7 +150,7 @@ def _routed(batch: Jagged, layout: Layout, new_lengths: torch.Tensor) -> tuple[t
     block_samples = torch.searchsorted(offsets, block_firsts, right=True) - 1
 
     # One copy to the device, not one for each array.
-    arrays = [array.astype(np.int64).ravel() for array in (batch.id_offsets, *layout._packed)]
+    arrays = [array.astype(np.int64).ravel() for array in (batch.id_offsets, *routes)]
     joined = torch.from_numpy(np.concatenate(arrays)).to(ids.device)
     tables = joined.split([len(array) for array in arrays])
 
@@ -157,6 +158,6 @@ def _routed(batch: Jagged, layout: Layout, new_lengths: torch.Tensor) -> tuple[t
     local_ids = torch.empty_like(ids)
     counts = ids.new_empty(max(scanned, 1) * blocks, dtype=torch.int32)
     outputs = (ranks, local_ids, new_lengths, counts)
-    sizes = (len(ids), len(lengths), *layout._packed.numbers.shape, world, scanned, BLOCK)
+    sizes = (len(ids), len(lengths), *routes.numbers.shape, world, scanned, BLOCK)
     _route[(blocks,)](ids, offsets, block_samples, *tables, *outputs, *sizes)
     return ranks, local_ids, counts

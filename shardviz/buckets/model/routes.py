@@ -11,11 +11,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from shardviz.buckets.tables import Table, ceil_div
+from shardviz.buckets.model.tables import Table, ceil_div
 from shardviz.errors import InputError
 
-# The places in `Route.numbers`.
-ROWS, LIMIT, SIZE, BUCKETS, WORLD, WRAPS, KEEPS_IDS, FITTED = range(8)
 _SIGN = -(2**63)
 
 
@@ -84,11 +82,12 @@ class Route:
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """`starts`, cut off at the rows that exist."""
+        """`starts`, clipped to the rows that exist."""
         return np.minimum(self.starts, np.uint64(self.table.rows)).astype(np.int64)
 
     @cached_property
     def numbers(self) -> np.ndarray:
+        """In the order that `kernels.inputs` names."""
         table, size = self.table, max(self.bucket_rows, 1)
         sizes = [table.rows, self.limit, size, self.buckets, self.world_size]
         flags = [self.wraps, self.is_managed, table.boundaries is not None]

@@ -1,19 +1,20 @@
-"""One-to-one remappings of ids, which spread a table over ranks with no change to TorchRec."""
+"""Candidate fixes for one table, and the remappings that spread its ids in stock TorchRec."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
-from shardviz.buckets.hashing import scramble
-from shardviz.buckets.tables import MOST_BUCKETS, Table, ceil_div
+from shardviz.buckets.kernels.hashing import scramble
+from shardviz.buckets.model.tables import MOST_BUCKETS, Table, ceil_div
 
 _MOST_REMAPPED = 2**63 - 2**40  # leaves room below 2**63 for rounding and for spare rows
 
 
 @dataclass(frozen=True)
 class Remap:
-    """Deals ids round `ways` blocks, each of `block` rows and then `spare` rows for hot ids.
+    """Distributes ids over `ways` blocks, each of `block` rows and then `spare` rows for hot ids.
 
     Invariant: one-to-one. Ids that are outside the blocks stay outside them.
     """
@@ -41,13 +42,23 @@ class Remap:
         return torch.where(hot[at] == ids, rows[at], new)
 
 
+@dataclass(frozen=True)
+class CandidateFix:
+    """A fix tried on one table. `loads[LATEST]` is of a fit that did not see the latest rows."""
+
+    table: Table
+    loads: np.ndarray = field(compare=False)
+    remap: Remap | None = None
+    replicated: Sequence[int] = ()
+
+
 def even_buckets(buckets: int, world_size: int) -> int:
     """The next bucket count that the world size divides."""
     return min(ceil_div(buckets, world_size), MOST_BUCKETS // world_size) * world_size
 
 
 def spread(table: Table, world_size: int, *, hashed: bool) -> tuple[Table, Remap]:
-    """A remapping that deals ids round the ranks, and the table that its ids need."""
+    """A remapping that distributes ids over the ranks, and the table that its ids need."""
     buckets = table.buckets and even_buckets(table.buckets, world_size)
     even = buckets or world_size
     if not table.rows:  # an unbounded table is routed by id % buckets

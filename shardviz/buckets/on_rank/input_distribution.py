@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardviz.buckets.bucketizing import Bucketized, checked_batch, sort_batch
-from shardviz.buckets.layout import Layout
+from shardviz.buckets.model.bucketizing import Bucketized, checked_batch, sort_batch
+from shardviz.buckets.model.layout import Layout
 from shardviz.collectives import all_gather, exchange, rank_and_size, together
 from shardviz.collectives.groups import Group
 from shardviz.collectives.transport import allocate
@@ -85,7 +85,7 @@ def _require_agreement(sent: Bucketized, layout: Layout, group: Group) -> None:
         for name, part in parts.items()
         if part is not None
     ]
-    mark = zlib.crc32(layout._packed.starts.data, zlib.crc32(layout._packed.numbers.data))
+    mark = zlib.crc32(layout._arrays.starts.data, zlib.crc32(layout._arrays.numbers.data))
     calls = all_gather(f"{', '.join(forms)} (layout {mark:08x})", group)
     for rank, call in enumerate(calls):
         if call != calls[0]:

@@ -1,46 +1,84 @@
-"""The ranks' summary, as a report's facts and DataFrames."""
+"""A report's DataFrames: made from the ranks' summary, and read back by table and by rank."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from shardviz.buckets.balance import imbalance
-from shardviz.buckets.on_rank import Request, Summary
-from shardviz.buckets.on_rank.summary import slice_rows
-from shardviz.buckets.routes import Route
-from shardviz.buckets.tables import BITS
+from shardviz.buckets.model.balance import imbalance
+from shardviz.buckets.model.candidates import CandidateFix
+from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.model.routes import Route
+from shardviz.buckets.model.tables import BITS
+from shardviz.buckets.on_rank.loads import TableNotes
+from shardviz.buckets.on_rank.summary import Request, Summary, slice_rows
+from shardviz.buckets.report.facts import BucketFacts
 
 OUTPUT_BYTES = 4  # lookups come out as float32, whatever is stored
 Columns = dict[str, Any]
 
 
-def facts_and_frames(
-    summary: Summary, request: Request
-) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
-    routes, schedule = request.layout._routes, summary.schedule
-    facts: dict[str, Any] = {
-        "tables": [asdict(table) for table in request.layout.tables],
-        "rows": schedule.rows,
-        "batch_size": None if schedule.batched else schedule.units_a_step,
-        "steps": schedule.steps,
-        "traffic_group": 1 << schedule.traffic_shift,
-        "loads_only": request.max_unique is None,
-        "unused": summary.unused,
-        "notes": dict(zip(routes, summary.notes, strict=True)),
-        "trials": {
-            name: {remedy: trial.facts() for remedy, trial in trials.items()}
-            for name, trials in summary.trials.items()
-        },
-    }
+@dataclass(frozen=True, eq=False)
+class BucketData:
+    """A report's facts and frames, as findings, comparisons and charts read them."""
+
+    facts: BucketFacts
+    frames: Mapping[str, pd.DataFrame]
+    world_size: int
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.facts.tables, self.world_size)
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        return self.frames["tables"]
+
+    @cached_property
+    def worst_first(self) -> pd.DataFrame:
+        """`summary`, still indexed by each table's place in the layout."""
+        return self.summary.sort_values(["imbalance", "ids"], ascending=False, kind="stable")
+
+    @property
+    def total_imbalance(self) -> float:
+        return float(imbalance(self.by_rank("ids").sum(0)))
+
+    @cached_property
+    def candidates(self) -> dict[str, dict[str, CandidateFix]]:
+        """By table and fix. The fix "today" changes nothing."""
+        loads = iter(self.frames["trials"].to_numpy().reshape(-1, self.world_size, 3))
+        return {
+            name: {
+                fix: CandidateFix(one.table, next(loads).T, one.remap, one.replicated)
+                for fix, one in own.items()
+            }
+            for name, own in self.facts.trials.items()
+        }
+
+    def by_rank(self, column: str) -> np.ndarray:
+        """A column of `loads`, as [table, rank]."""
+        return self.frames["loads"][column].to_numpy().reshape(-1, self.world_size)
+
+    def rows_of(self, frame: str, table: str) -> pd.DataFrame:
+        return self.frames[frame].iloc[self._places[frame].get(table, [])]
+
+    @cached_property
+    def _places(self) -> dict[str, dict[str, np.ndarray]]:
+        frames = ("buckets", "slices", "hot_ids")
+        return {name: self.frames[name].groupby("table").indices for name in frames}
+
+
+def bucket_frames(summary: Summary, request: Request) -> dict[str, pd.DataFrame]:
+    routes = request.layout._routes
     loads, buckets, slices, hot = (
         {name: make(route, summary, index) for index, (name, route) in enumerate(routes.items())}
         for make in (_loads, _buckets, _slices, _hot_ids)
     )
-    notes = facts["notes"]
+    notes = dict(zip(routes, summary.notes, strict=True))
     totals = [_totals(routes[name], loads[name], hot[name], notes[name]) for name in routes]
     frames = {
         "tables": pd.DataFrame(totals),
@@ -50,7 +88,7 @@ def facts_and_frames(
         "hot_ids": _stacked(hot),
         "traffic": _traffic(summary),
         "batches": _batches(summary),
-        "trials": _trials(summary),
+        "trials": _candidate_loads(summary),
     }
     frames["hot_ids"]["id"] = _as_written(frames["hot_ids"], notes)
     if request.max_unique is None:
@@ -58,7 +96,7 @@ def facts_and_frames(
             name: frame.drop(columns=["unique_ids", "floor"], errors="ignore")
             for name, frame in frames.items()
         }
-    return facts, frames
+    return frames
 
 
 def _stacked(parts: Mapping[str, Columns]) -> pd.DataFrame:
@@ -82,7 +120,7 @@ def _loads(route: Route, summary: Summary, index: int) -> Columns:
     # A virtual or managed table stores only the rows that it has met.
     stored = rows if table.kind == "ordinary" else unique if summary.unique_cells else rows * np.nan
     # A pooled table gives a partial sum on every rank for every sample.
-    outputs = np.full(len(ids), summary.notes[index]["samples"]) if table.pooled else ids
+    outputs = np.full(len(ids), summary.notes[index].samples) if table.pooled else ids
     return {
         "rank": np.arange(route.world_size),
         "ids": ids,
@@ -119,10 +157,10 @@ def _hot_ids(route: Route, summary: Summary, index: int) -> Columns:
     return {"id": ids, "rank": ranks, "count": counts, "share": share}
 
 
-def _as_written(hot: pd.DataFrame, notes: Mapping[str, Any]) -> np.ndarray:
+def _as_written(hot: pd.DataFrame, notes: Mapping[str, TableNotes]) -> np.ndarray:
     """The hot ids. No integer dtype holds both negative ids and unsigned ones, but text does."""
     ids = hot["id"].to_numpy()
-    unsigned = hot["table"].isin([name for name, note in notes.items() if note["unsigned"]])
+    unsigned = hot["table"].isin([name for name, note in notes.items() if note.unsigned])
     if not unsigned.any():
         return ids
     if (ids[~unsigned] >= 0).all():
@@ -130,7 +168,7 @@ def _as_written(hot: pd.DataFrame, notes: Mapping[str, Any]) -> np.ndarray:
     return np.where(unsigned, ids.view(np.uint64).astype(str), ids.astype(str))
 
 
-def _totals(route: Route, loads: Columns, hot: Columns, note: Mapping[str, Any]) -> Columns:
+def _totals(route: Route, loads: Columns, hot: Columns, note: TableNotes) -> Columns:
     return {
         "table": route.table.name,
         "ids": loads["ids"].sum(),
@@ -139,8 +177,8 @@ def _totals(route: Route, loads: Columns, hot: Columns, note: Mapping[str, Any])
         "imbalance": float(imbalance(loads["ids"])),
         "floor": max(1.0, hot["share"].max(initial=0) * route.world_size),
         "out_of_range": loads["out_of_range"].sum(),
-        "negative": note["negative"],
-        "missing": note["missing"],
+        "negative": note.negative,
+        "missing": note.missing,
     }
 
 
@@ -165,10 +203,12 @@ def _batches(summary: Summary) -> pd.DataFrame:
     )
 
 
-def _trials(summary: Summary) -> pd.DataFrame:
-    """Each remedy's loads by rank, in the order of the facts' `trials`."""
+def _candidate_loads(summary: Summary) -> pd.DataFrame:
+    """Each fix's loads by rank, in the order of the facts' `trials`."""
     loads: Sequence[np.ndarray] = [
-        trial.loads.T for trials in summary.trials.values() for trial in trials.values()
+        candidate.loads.T
+        for candidates in summary.trials.values()
+        for candidate in candidates.values()
     ]
     return pd.DataFrame(
         np.concatenate([np.zeros((0, 3)), *loads]), columns=["all", "held_out", "latest"]

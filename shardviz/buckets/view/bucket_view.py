@@ -7,25 +7,27 @@ from typing import Any
 import numpy as np
 
 from shardviz import display as d
-from shardviz.buckets import panels
-from shardviz.buckets.balance import times
-from shardviz.buckets.panels import NOUNS
-from shardviz.buckets.remedies import REMEDIES
+from shardviz.buckets.model.balance import times
 from shardviz.buckets.report import BucketReport
-from shardviz.buckets.suggestions import SCORING, Suggestion, Suggestions
+from shardviz.buckets.report.frames import BucketData
+from shardviz.buckets.suggestions.fixes import FIXES
+from shardviz.buckets.suggestions.suggestion import SCORING, Suggestion, Suggestions
+from shardviz.buckets.view import panels
+from shardviz.buckets.view.panels import NOUNS
 from shardviz.display import markup, palette
 from shardviz.errors import InputError
 
 MOST_COLOURED = len(palette.SERIES) - 1  # the last colour is kept for any other chosen table
 MOST_ROWS = 8
 LONGEST_CODE = 4000
+HEADERS = {"floor": "lower bound"}
 
 
 class BucketView(d.View[BucketReport]):
     title = "Buckets"
 
     def controls(self, state: d.State) -> Sequence[d.Control]:
-        names = self.report._worst_first["table"].tolist()
+        names = self._data.worst_first["table"].tolist()
         controls: list[d.Control] = [d.Choice("table", "table", names[0], {n: n for n in names})]
         if self._has_ids:
             controls.append(d.Choice("count", "ids", "ids", {"all": "ids", "unique": "unique_ids"}))
@@ -48,7 +50,7 @@ class BucketView(d.View[BucketReport]):
         return {name: _number(text) if text.strip() else None for name, text in edits.items()}
 
     def blocks(self, state: d.State) -> Sequence[d.Block]:
-        report, rank, name = self.report, state["rank"], state["table"]
+        data, rank, name = self._data, state["rank"], state["table"]
         count = state.get("count", "ids")
         colours = self._colours | {name: self._colours.get(name, palette.SERIES[-1])}
         chosen = next((s for s in self._suggestions if s.name == state.get("suggestion")), None)
@@ -56,16 +58,16 @@ class BucketView(d.View[BucketReport]):
         if state["find"].strip():
             blocks.append(self._found(name, _number(state["find"])))
         if chosen:
-            blocks += self._remedy(chosen, name, colours[name], rank)
+            blocks += self._suggestion(chosen, name, colours[name], rank)
         blocks += [
             self._loads(colours, count, rank),
-            panels.bucket_strips(report, colours, count, rank),
+            panels.bucket_strips(data, colours, count, rank),
         ]
-        if len(report._rows_of("slices", name)):
-            blocks.append(panels.along_rows(report, name, colours[name], count, rank))
-        if (report._rows_of("hot_ids", name)["count"] > 1).any():
-            blocks.append(panels.hot_ids(report, name, colours[name]))
-        blocks += [panels.traffic(report, rank), self._steps, self._holdings(rank)]
+        if len(data.rows_of("slices", name)):
+            blocks.append(panels.along_rows(data, name, colours[name], count, rank))
+        if (data.rows_of("hot_ids", name)["count"] > 1).any():
+            blocks.append(panels.hot_ids(data, name, colours[name]))
+        blocks += [panels.traffic(data, rank), self._steps, self._holdings(rank)]
         if self._suggestions:
             table = self._suggestions._table(self._suggestions.index(chosen) if chosen else None)
             note = f"{self._suggestions._today()} {SCORING}"
@@ -73,18 +75,22 @@ class BucketView(d.View[BucketReport]):
         return blocks
 
     def card(self) -> Sequence[d.Block]:
-        return [self._loads(self._colours, "ids", None), self._tables(), *self._cure()]
+        return [self._loads(self._colours, "ids", None), self._tables(), *self._best_fix()]
 
     def rank_page(self, rank: int) -> Sequence[d.Block]:
-        return [self._holdings(rank), panels.bucket_strips(self.report, self._colours, "ids", rank)]
+        return [self._holdings(rank), panels.bucket_strips(self._data, self._colours, "ids", rank)]
 
     def notable_ranks(self) -> Sequence[int]:
-        busiest = self.report._worst_first["busiest_rank"].head(MOST_ROWS).tolist()
-        return [*busiest, int(self.report._by_rank("ids").sum(0).argmax())]
+        busiest = self._data.worst_first["busiest_rank"].head(MOST_ROWS).tolist()
+        return [*busiest, int(self._data.by_rank("ids").sum(0).argmax())]
+
+    @cached_property
+    def _data(self) -> BucketData:
+        return BucketData(self.report.facts, self.report.frames, self.report.origin.ranks)
 
     @property
     def _has_ids(self) -> bool:
-        return not self.report._facts["loads_only"]
+        return not self.report.facts.loads_only
 
     @cached_property
     def _suggestions(self) -> Suggestions:
@@ -92,18 +98,18 @@ class BucketView(d.View[BucketReport]):
 
     @cached_property
     def _steps(self) -> d.Panel:
-        return panels.steps(self.report)
+        return panels.steps(self._data)
 
     @cached_property
     def _colours(self) -> dict[str, str]:
         """The worst table and those with the most ids, in the layout's order."""
         summary = self.report.summary
         largest = summary["ids"].sort_values(ascending=False, kind="stable").index
-        places = list(dict.fromkeys([self.report._worst_first.index[0], *largest]))[:MOST_COLOURED]
+        places = list(dict.fromkeys([self._data.worst_first.index[0], *largest]))[:MOST_COLOURED]
         return {name: palette.colour(i) for i, name in enumerate(summary["table"][sorted(places)])}
 
     def _loads(self, colours: Mapping[str, str], count: str, rank: int | None) -> d.Panel:
-        loads, names = self.report._by_rank(count), self.report.summary["table"]
+        loads, names = self._data.by_rank(count), self.report.summary["table"]
         shown = names.isin(list(colours)).to_numpy()
         series = dict(zip(names[shown], loads[shown], strict=True))
         rest = d.counted(int((~shown).sum()), "other table")
@@ -115,7 +121,7 @@ class BucketView(d.View[BucketReport]):
         )
 
     def _tables(self) -> d.Section:
-        summary = self.report._worst_first
+        summary = self._data.worst_first
         columns = [name for name in ("ids", "unique_ids", "busiest_rank") if name in summary]
         ratios = [name for name in ("imbalance", "floor") if name in summary]
         rows = [
@@ -126,23 +132,26 @@ class BucketView(d.View[BucketReport]):
             ]
             for row in summary.head(MOST_ROWS).to_dict("records")
         ]
-        header = ["table", *(name.replace("_", " ") for name in columns + ratios)]
+        header = [
+            "table",
+            *(HEADERS.get(name, name.replace("_", " ")) for name in columns + ratios),
+        ]
         table = markup.table(header, rows, total=len(summary), right=range(1, len(header)))
         note = "Imbalance is max/mean ids per rank."
-        note += " The hottest id sets the floor." * self._has_ids
+        note += " The hottest id sets the lower bound." * self._has_ids
         if len(summary) > 1:
             note += f" All tables together: {times(self.report.total_imbalance)}."
         return d.Section("", table, note=note, wide=True)
 
-    def _cure(self) -> list[d.Block]:
+    def _best_fix(self) -> list[d.Block]:
         """The best suggestion that works in stock TorchRec."""
         best = next((one for one in self._suggestions if one.stock_torchrec), None)
         if best is None or best.imbalance >= best.before or self._suggestions.unfitted:
             return []
         scores = f"{times(best.imbalance)} on held-out rows"
         scores += f", {times(best.latest_imbalance)} on the latest"
-        cure = f" \u2009{REMEDIES[best.name].title}: {scores}. See suggest()."
-        words = markup.strong("✓ in stock TorchRec"), cure
+        fix = f" \u2009{FIXES[best.name].title}: {scores}. See suggest()."
+        words = markup.strong("✓ in stock TorchRec"), fix
         return [d.Section("", markup.marked(*words, colour=palette.GREEN), wide=True)]
 
     def _named(self, name: str) -> Any:
@@ -174,18 +183,18 @@ class BucketView(d.View[BucketReport]):
         words += (
             f", in bucket {place['bucket']}." if place["bucket"] >= 0 else ". It is out of range."
         )
-        hot = self.report._rows_of("hot_ids", name)
+        hot = self._data.rows_of("hot_ids", name)
         counts = dict(zip(map(int, hot["id"].tolist()), hot["count"].tolist(), strict=True))
         if id_ in counts:
             words += f" It is looked up {d.counted(counts[id_], 'time')}."
         return d.Section("", markup.marked(words), wide=True)
 
-    def _remedy(self, chosen: Suggestion, name: str, colour: str, rank: int) -> list[d.Block]:
+    def _suggestion(self, chosen: Suggestion, name: str, colour: str, rank: int) -> list[d.Block]:
         words = [markup.strong(chosen._verdict()), markup.paragraph(chosen._terms())]
         blocks: list[d.Block] = [d.Section("", markup.join(words), wide=True)]
         if name in chosen._trials:
-            trials = self.report._trials[name]
-            blocks += panels.before_and_after(name, colour, trials, chosen.name, rank)
+            candidates = self._data.candidates[name]
+            blocks += panels.before_and_after(name, colour, candidates, chosen.name, rank)
         else:
             changed = d.listed(map(d.shorten, chosen._trials))
             note = f"It leaves {d.shorten(name)} as it is. Choose {changed} to see its effect."

@@ -6,11 +6,11 @@ from typing import Any
 import pandas as pd
 import torch
 
-from shardviz.buckets.bucketizing import checked_batch
-from shardviz.buckets.ids import widened
-from shardviz.buckets.layout import Layout
-from shardviz.buckets.routes import Route
-from shardviz.buckets.tables import Table, ceil_div
+from shardviz.buckets.model.bucketizing import checked_batch
+from shardviz.buckets.model.jagged import widened
+from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.model.routes import Route
+from shardviz.buckets.model.tables import Table, ceil_div
 
 
 def mixed_table_fault(

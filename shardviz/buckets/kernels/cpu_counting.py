@@ -8,8 +8,14 @@ from numba import int64, uint64, void
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from shardviz.buckets.hashing import FOLDS, HELD_OUT_BELOW, HELD_OUT_BIT, LATEST_BIT, MULTIPLIERS
-from shardviz.buckets.kernels import BLOCK, add_counts, find_cells, to_ranks
+from shardviz.buckets.kernels.cpu import BLOCK, add_counts, find_cells, to_ranks
+from shardviz.buckets.kernels.hashing import (
+    FOLDS,
+    HELD_OUT_BELOW,
+    HELD_OUT_BIT,
+    LATEST_BIT,
+    MULTIPLIERS,
+)
 from shardviz.compute import kernel
 
 _AHEAD = 16  # ids between asking for a slot and needing it
@@ -35,7 +41,7 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 
 @kernel
-def tally(ids: np.ndarray, runs: Any, route: Any, shift: int, totals: Any) -> None:
+def count_loads(ids: np.ndarray, runs: Any, route: Any, shift: int, totals: Any) -> None:
     """Add ids to the counts by cell, by (step, rank) and by (sender, receiver)."""
     edges, slots, senders = runs
     numbers, starts, owners = route

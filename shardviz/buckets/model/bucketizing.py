@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from shardviz.buckets import jagged, kernels
-from shardviz.buckets.jagged import Jagged
-from shardviz.buckets.layout import Layout
-from shardviz.compute import in_threads, spans, uses_triton
+from shardviz.buckets.kernels.cpu import sort_on_cpu
+from shardviz.buckets.kernels.inputs import Jagged
+from shardviz.buckets.model import jagged
+from shardviz.buckets.model.layout import Layout
+from shardviz.compute import uses_triton
 from shardviz.errors import InputError
 
 
@@ -70,7 +70,7 @@ def checked_batch(
 
 def sort_batch(batch: Jagged, layout: Layout, positions: bool, permute: bool) -> Bucketized:
     traced = positions or permute or batch.weights is not None
-    lengths, ids, places = _sorter(batch.ids)(batch, layout, traced)
+    lengths, ids, places = _sorter(batch.ids)(batch, layout._arrays, traced)
 
     def moved(values: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(values).index_copy_(0, places, values)
@@ -86,8 +86,8 @@ def sort_batch(batch: Jagged, layout: Layout, positions: bool, permute: bool) ->
 
 def _sorter(ids: torch.Tensor) -> Any:
     if not uses_triton(ids):
-        return _sort_on_cpu
-    from shardviz.buckets.gpu_kernels import sort_on_gpu
+        return sort_on_cpu
+    from shardviz.buckets.kernels.gpu import sort_on_gpu
 
     return sort_on_gpu
 
@@ -97,36 +97,3 @@ def _positions(batch: Jagged) -> torch.Tensor:
     firsts = batch.lengths.cumsum(0) - batch.lengths
     places = torch.arange(count, device=firsts.device)
     return (places - firsts.repeat_interleave(batch.lengths, output_size=count)).to(batch.ids.dtype)
-
-
-def _sort_on_cpu(batch: Jagged, layout: Layout, traced: bool) -> tuple[torch.Tensor, ...]:
-    """A counting sort: count each piece's ids by rank, then write each piece into its gaps."""
-    lengths, ids = kernels.readonly(batch.lengths.cpu().numpy()), kernels.words(batch.ids.cpu())
-    routes, world = tuple(layout._packed), layout.world_size
-    sample_cuts, id_cuts, features = batch.sample_cuts, batch.id_cuts, batch.piece_features
-    work = id_cuts + sample_cuts
-    shares = [slice(*np.searchsorted(work, span)) for span in spans(int(work[-1]))]
-
-    counts = np.zeros((len(features), world), np.int64)
-    in_threads(
-        lambda own: kernels.count_pieces(
-            ids, id_cuts[own.start :], features[own], routes, counts[own]
-        ),
-        shares,
-    )
-    cursors = (counts.T.cumsum().reshape(world, -1).T - counts).copy()
-    # numpy's large arrays get huge pages, which fill several times faster than torch's.
-    new_lengths = np.zeros(world * len(lengths), lengths.dtype)
-    new_ids = np.empty(len(ids), ids.dtype)
-    places = np.empty(len(ids) if traced else 0, np.int64)
-
-    def scatter(own: slice) -> None:
-        pieces = (sample_cuts[own.start :], id_cuts[own.start :], features[own])
-        outputs = (new_lengths, new_ids, places)
-        kernels.scatter((lengths, ids), pieces, routes, cursors[own], outputs)
-
-    in_threads(scatter, shares)
-    signed = new_ids.view(f"i{ids.itemsize}")
-    return tuple(
-        torch.from_numpy(one).to(batch.ids.device) for one in (new_lengths, signed, places)
-    )

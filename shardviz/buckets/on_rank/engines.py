@@ -5,13 +5,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shardviz.buckets import kernels
-from shardviz.buckets.hashing import FOLDS, HELD_OUT_BELOW, HELD_OUT_BIT, LATEST_BIT, scramble
-from shardviz.buckets.on_rank import count_kernels
-from shardviz.buckets.on_rank.shares import Column
-from shardviz.buckets.routes import Route
-from shardviz.buckets.tables import Table
+from shardviz.buckets.kernels import cpu, cpu_counting
+from shardviz.buckets.kernels.hashing import (
+    FOLDS,
+    HELD_OUT_BELOW,
+    HELD_OUT_BIT,
+    LATEST_BIT,
+    scramble,
+)
+from shardviz.buckets.model.bucketizing import bucketize
+from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.model.routes import Route
+from shardviz.buckets.model.tables import Table
 from shardviz.collectives.transport import allocate
+from shardviz.ids import Ids
 
 FULLEST = 0.65  # of a hash table; past this, probes grow long
 
@@ -26,7 +33,7 @@ class Lanes(NamedTuple):
     ranks: int
 
 
-class Counter:
+class IdCounter:
     """Distinct ids and their counts, as rows of (id, total, held out, latest)."""
 
     def __init__(self, entries: torch.Tensor) -> None:
@@ -51,7 +58,7 @@ class Counter:
         return self._entries
 
 
-class HashCounter(Counter):
+class HashCounter(IdCounter):
     def __init__(self, entries: torch.Tensor) -> None:
         self._used = len(entries)
         self._resize(entries.numpy())
@@ -60,18 +67,18 @@ class HashCounter(Counter):
         return self._used
 
     def add(self, ids: torch.Tensor, starts: np.ndarray, stops: np.ndarray) -> None:
-        words, starts = kernels.words(ids), starts.copy()
+        words, starts = cpu.words(ids), starts.copy()
         while True:
             most = int(FULLEST * len(self._slots))
             room = most - self._used
-            room = count_kernels.insert(self._slots, self._shift, room, words, starts, stops)
+            room = cpu_counting.insert(self._slots, self._shift, room, words, starts, stops)
             self._used = most - room
             if room:
                 return
             self._resize(self._slots)
 
     def close(self) -> torch.Tensor:
-        count_kernels.compact(self._slots)
+        cpu_counting.compact(self._slots)
         return torch.from_numpy(self._slots[: self._used])
 
     def _resize(self, entries: np.ndarray) -> None:
@@ -79,13 +86,13 @@ class HashCounter(Counter):
         spare = np.zeros((4 << bits) + 8, np.int64)
         first = -spare.ctypes.data % 64 // 8  # no slot may straddle two cache lines
         self._slots, self._shift = spare[first:][: 4 << bits].reshape(-1, 4), 64 - bits
-        count_kernels.refill(self._slots, self._shift, entries)
+        cpu_counting.refill(self._slots, self._shift, entries)
 
 
 class Engine:
     """Plain torch, which keeps everything on the device."""
 
-    counter = Counter
+    counter = IdCounter
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -100,7 +107,7 @@ class Engine:
     def cells(self, route: Route, ids: torch.Tensor) -> torch.Tensor:
         return route.cells(ids)
 
-    def tally(
+    def count_loads(
         self,
         ids: torch.Tensor,
         runs: tuple[np.ndarray, ...],
@@ -124,13 +131,13 @@ class Engine:
         """Add each entry's three counts to the totals of the cell that `ids` puts it in."""
         totals.index_add_(0, route.cells(ids), entries[:, 1:])
 
-    def lanes(self, column: Column, lanes: Lanes) -> torch.Tensor:
+    def lanes(self, column: Ids, lanes: Lanes) -> torch.Tensor:
         rows = torch.arange(column.rows, device=self.device) + lanes.first_row
         folds = HELD_OUT_BIT * (scramble(rows) < HELD_OUT_BELOW)
         folds += LATEST_BIT * (rows >= lanes.first_latest_row)
         if column.lengths is not None:
-            folds = folds.repeat_interleave(column.lengths, output_size=len(column.ids))
-        ranks = ((scramble(column.ids) >> 16) & 0xFFFF) * lanes.ranks >> 16
+            folds = folds.repeat_interleave(column.lengths, output_size=len(column.values))
+        ranks = ((scramble(column.values) >> 16) & 0xFFFF) * lanes.ranks >> 16
         return (ranks * lanes.tables + lanes.table) * FOLDS + folds
 
     def sort_by_lane(
@@ -148,10 +155,10 @@ class CpuEngine(Engine):
 
     def cells(self, route: Route, ids: torch.Tensor) -> torch.Tensor:
         cells = np.empty(len(ids), np.uint32)
-        kernels.find_cells(kernels.words(ids.contiguous()), *route.arrays, cells)
+        cpu.find_cells(cpu.words(ids.contiguous()), *route.arrays, cells)
         return torch.from_numpy(cells.view(np.int32))
 
-    def tally(
+    def count_loads(
         self,
         ids: torch.Tensor,
         runs: tuple[np.ndarray, ...],
@@ -160,24 +167,24 @@ class CpuEngine(Engine):
         totals: tuple[torch.Tensor, ...],
     ) -> None:
         arrays = tuple(total.numpy() for total in totals)
-        count_kernels.tally(kernels.words(ids), runs, route.arrays, shift, arrays)
+        cpu_counting.count_loads(cpu.words(ids), runs, route.arrays, shift, arrays)
 
     def weigh(
         self, route: Route, ids: torch.Tensor, entries: torch.Tensor, totals: torch.Tensor
     ) -> None:
-        count_kernels.weigh(self.cells(route, ids).numpy(), entries.numpy(), totals.numpy())
+        cpu_counting.weigh(self.cells(route, ids).numpy(), entries.numpy(), totals.numpy())
 
-    def lanes(self, column: Column, lanes: Lanes) -> torch.Tensor:
+    def lanes(self, column: Ids, lanes: Lanes) -> torch.Tensor:
         lengths = np.zeros(0, np.int64) if column.lengths is None else column.lengths.numpy()
-        result = allocate([len(column.ids)], torch.int32, self.device)
-        count_kernels.find_lanes(kernels.words(column.ids), lengths, tuple(lanes), result.numpy())
+        result = allocate([len(column.values)], torch.int32, self.device)
+        cpu_counting.find_lanes(cpu.words(column.values), lengths, tuple(lanes), result.numpy())
         return result
 
     def sort_by_lane(
         self, ids: torch.Tensor, lanes: torch.Tensor, count: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         ends, result = np.zeros(count, np.int64), allocate([len(ids)], torch.int64, self.device)
-        count_kernels.sort_by_lane(ids.numpy(), lanes.int().numpy(), ends, result.numpy())
+        cpu_counting.sort_by_lane(ids.numpy(), lanes.int().numpy(), ends, result.numpy())
         return result, torch.from_numpy(np.diff(ends, prepend=0))
 
 
@@ -186,12 +193,15 @@ def engine_for(device: torch.device) -> Engine:
 
 
 def warm_up() -> None:
-    """Run each CPU kernel once, on a single id."""
+    """Compile or load the kernels that an analysis runs, and `bucketize` for 64-bit ids."""
     engine, route = CpuEngine(torch.device("cpu")), Route(Table("warm", 1), 1)
     ids, edges = engine.zeros(1), np.arange(2)
     totals = engine.zeros(2), engine.zeros(1, 1), engine.zeros(1, 1)
-    engine.tally(ids, (edges, edges[:1], edges[:1]), route, 0, totals)
-    engine.sort_by_lane(ids, engine.lanes(Column(ids, None), Lanes(0, 0, 0, 1, 1)), FOLDS)
+    engine.count_loads(ids, (edges, edges[:1], edges[:1]), route, 0, totals)
+    engine.sort_by_lane(ids, engine.lanes(Ids(ids), Lanes(0, 0, 0, 1, 1)), FOLDS)
     counter = engine.counter(engine.zeros(0, 4))
     counter.add(ids, edges[:1], edges[1:])
     engine.weigh(route, ids, counter.close(), engine.zeros(2, 3))
+    ones = torch.ones(1, dtype=torch.int64)
+    for lengths in (ones.int(), ones):
+        bucketize(lengths, ones, Layout(route.table, 1))

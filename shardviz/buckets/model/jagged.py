@@ -1,45 +1,65 @@
-"""A jagged batch, checked and in the layout's order of features."""
+"""Ids as checked tensors: flat, or a jagged batch in the layout's order of features."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
-from shardviz.buckets import kernels
-from shardviz.buckets.ids import id_tensor
+from shardviz import io
+from shardviz.buckets.kernels import cpu
+from shardviz.buckets.kernels.inputs import Jagged
 from shardviz.checks import whole
 from shardviz.errors import InputError, unknown
+from shardviz.ids import Ids
 
-# One feature of a batch: the ids in each sample (None for exactly one), and the ids.
-Feature = tuple[torch.Tensor | None, torch.Tensor]
-_PIECES = 32  # a large batch is cut into about this many, to share among threads
-_LEAST_PIECE = 1024
+_SEGMENTS = 32  # a large batch is split into about this many, to share among threads
+_LEAST_SEGMENT = 1024
 
 
-class Jagged(NamedTuple):
-    """Invariant: `lengths` add up to `ids`, and `batch_sizes` (one a feature) to `lengths`.
+def id_tensor(ids: Any, name: str, *, keep_int32: bool = False) -> tuple[torch.Tensor, bool]:
+    """A flat int64 tensor on the ids' own device, and whether they were unsigned 64-bit ones."""
+    if isinstance(ids, torch.Tensor) and ids.dtype in (torch.int32, torch.int64):
+        values, unsigned = ids.reshape(-1), False
+    else:
+        column = io.as_ids(ids, name).complete(name)
+        values, unsigned = _integers(column, name), column.unsigned
+        if isinstance(ids, torch.Tensor):
+            values = values.to(ids.device)
+    # An int32 is routed as 32 unsigned bits, so only ids that came as int32 may stay so.
+    if not (keep_int32 and str(getattr(ids, "dtype", "")).endswith("int32")):
+        values = values.long()
+    return values.contiguous(), unsigned
 
-    The batch is cut into pieces, each of whole samples of one feature.
-    """
 
-    lengths: torch.Tensor
-    ids: torch.Tensor
-    weights: torch.Tensor | None
-    batch_sizes: list[int]
-    sample_cuts: np.ndarray
-    id_cuts: np.ndarray
-    piece_features: np.ndarray
+def _integers(column: io.IdColumn, name: str) -> torch.Tensor:
+    ids = Ids.of_column(column)
+    if ids.is_text and len(ids):
+        raise InputError(
+            f"{name} holds text, such as {str(ids.values[0])[:40]!r}, but embedding ids are "
+            "integers. Turn them into the numbers that your model is given."
+        )
+    return torch.zeros(0, dtype=torch.int64) if ids.is_text else ids.values
 
-    @property
-    def id_offsets(self) -> np.ndarray:
-        """Where each feature's ids start, and then their number."""
-        features = np.arange(len(self.batch_sizes) + 1)
-        return self.id_cuts[np.searchsorted(self.piece_features, features)]
 
-    def by_feature(self) -> list[Feature]:
-        ids = self.ids.split(np.diff(self.id_offsets).tolist())
-        return list(zip(self.lengths.split(self.batch_sizes), ids, strict=True))
+def widened(ids: torch.Tensor) -> torch.Tensor:
+    """A batch's ids as int64. An int32 is read as 32 unsigned bits, as FBGEMM reads it."""
+    return ids.long() & 0xFFFFFFFF if ids.dtype == torch.int32 else ids
+
+
+def mapped(ids: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Map flat int64 ids, and give them back in their own shape and container."""
+    if isinstance(ids, torch.Tensor):
+        return function(id_tensor(ids, "ids")[0]).view(ids.shape)
+    column = io.as_ids(ids, "ids").complete("ids")
+    values = function(_integers(column, "ids").long()).numpy()
+    if getattr(ids, "ndim", 1) == 2:
+        return values.reshape(ids.shape)
+    if column.lengths is not None:
+        lists = np.split(values, column.lengths.cumsum()[:-1])
+        values = np.fromiter(lists, object, len(column.lengths))
+    return pd.Series(values, ids.index, name=ids.name) if isinstance(ids, pd.Series) else values
 
 
 def is_keyed(batch: Any) -> bool:
@@ -79,9 +99,11 @@ def from_parts(
         raise InputError(f"No kernel takes ids on {ids.device}. Move them to the CPU or CUDA.")
     lengths = id_tensor(lengths, "lengths", keep_int32=True)[0].to(ids.device)
     sizes = _batch_sizes(batch_sizes, len(lengths), len(features))
-    sample_cuts, piece_features = _pieces(sizes)
-    id_cuts = _id_cuts(lengths, sample_cuts, len(ids))
-    return Jagged(lengths, ids, _weights(weights, ids), sizes, sample_cuts, id_cuts, piece_features)
+    sample_edges, segment_features = _segments(sizes)
+    id_edges = _id_edges(lengths, sample_edges, len(ids))
+    return Jagged(
+        lengths, ids, _weights(weights, ids), sizes, sample_edges, id_edges, segment_features
+    )
 
 
 def _batch_sizes(given: Sequence[int] | None, samples: int, features: int) -> list[int]:
@@ -102,21 +124,21 @@ def _batch_sizes(given: Sequence[int] | None, samples: int, features: int) -> li
     return sizes
 
 
-def _pieces(batch_sizes: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _segments(batch_sizes: list[int]) -> tuple[np.ndarray, np.ndarray]:
     ends = np.cumsum(batch_sizes)
-    step = max(_LEAST_PIECE, int(ends[-1]) // _PIECES)
-    cuts = np.union1d(np.arange(0, ends[-1] + 1, step), ends)
-    return cuts, np.searchsorted(ends, cuts[:-1], side="right")
+    step = max(_LEAST_SEGMENT, int(ends[-1]) // _SEGMENTS)
+    edges = np.union1d(np.arange(0, ends[-1] + 1, step), ends)
+    return edges, np.searchsorted(ends, edges[:-1], side="right")
 
 
-def _id_cuts(lengths: torch.Tensor, sample_cuts: np.ndarray, ids: int) -> np.ndarray:
-    totals = np.zeros(len(sample_cuts), np.int64)
+def _id_edges(lengths: torch.Tensor, sample_edges: np.ndarray, ids: int) -> np.ndarray:
+    totals = np.zeros(len(sample_edges), np.int64)
     if lengths.is_cpu:
-        values = kernels.readonly(lengths.numpy())
-        least, most = kernels.add_lengths(values, sample_cuts, totals[1:])
+        values = cpu.readonly(lengths.numpy())
+        least, most = cpu.add_lengths(values, sample_edges, totals[1:])
     else:
         least, most = map(int, lengths.aminmax()) if len(lengths) else (0, 0)
-        ends = torch.from_numpy(sample_cuts[1:] - 1).to(lengths.device)
+        ends = torch.from_numpy(sample_edges[1:] - 1).to(lengths.device)
         totals[1:] = np.diff(lengths.cumsum(0)[ends].cpu().numpy(), prepend=0)
     if least < 0:
         raise InputError(f"A length is {least}. Lengths count ids, so none can be negative.")

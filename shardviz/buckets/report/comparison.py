@@ -1,21 +1,18 @@
 """What changes between two analyses of embedding loads."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from shardviz.buckets.balance import times
-from shardviz.buckets.layout import moved_rows
+from shardviz.buckets.model.balance import times
+from shardviz.buckets.model.layout import moved_rows
+from shardviz.buckets.report.frames import BucketData
 from shardviz.errors import InputError
 from shardviz.report import Comparison, Finding, Origin
 from shardviz.text import counted, listed
 
-if TYPE_CHECKING:
-    from shardviz.buckets.report import BucketReport
 
-
-def compare_loads(before: "BucketReport", after: "BucketReport") -> Comparison:
+def compare_loads(before: BucketData, after: BucketData, origin: Origin) -> Comparison:
     """Frames: `imbalance` [table, before, after, ...], and `moves` as `Layout.moves` gives them."""
     old, new = before.layout._routes, after.layout._routes
     names = [name for name in old if name in new]
@@ -37,13 +34,12 @@ def compare_loads(before: "BucketReport", after: "BucketReport") -> Comparison:
             "share_moved": moved / sizes,
         }
     ).sort_values("before", ascending=False, kind="stable", ignore_index=True)
-    worlds = [f" on {counted(one.origin.ranks, 'rank')}" for one in (before, after)]
+    worlds = [f" on {counted(one.world_size, 'rank')}" for one in (before, after)]
     worlds = ["", ""] if worlds[0] == worlds[1] else worlds
     headline = (
         f"The worst imbalance goes from {times(table['before'].max())}{worlds[0]} "
         f"to {times(table['after'].max())}{worlds[1]}"
     )
-    origin = after.origin if before.origin == after.origin else Origin(False, after.origin.ranks)
     return Comparison(
         headline,
         {"imbalance": table, "moves": moves},

@@ -35,7 +35,7 @@ class Table:
     - `kind`: "ordinary" (one block a rank), "virtual" (whole `buckets` a rank), or "managed"
       (managed collision: ids travel unchanged, and `rows=0` is an unbounded id space).
     - `features`: the columns or batch keys that look it up; by default its own name.
-    - `dim`, `dtype` and `pooled` (a bag, not a sequence) price its memory and its output.
+    - `dim`, `dtype` and `pooled` (a bag, not a sequence) set the cost of its memory and its output.
     - `boundaries`: each rank's first row and then `rows`, in place of equal blocks.
     """
 

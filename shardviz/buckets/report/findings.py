@@ -1,28 +1,26 @@
-"""Why a rank is overloaded, with the evidence and the cure."""
+"""Why a rank is overloaded, with the evidence and the fix."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardviz.buckets.balance import percent, times
-from shardviz.buckets.remaps import even_buckets
-from shardviz.buckets.routes import Route
+from shardviz.buckets.model.balance import percent, times
+from shardviz.buckets.model.candidates import even_buckets
+from shardviz.buckets.model.routes import Route
+from shardviz.buckets.on_rank.loads import TableNotes
+from shardviz.buckets.report.frames import BucketData
 from shardviz.report import Finding
 from shardviz.text import amount, counted, listed, name_ranks, shorten
-
-if TYPE_CHECKING:
-    from shardviz.buckets.report import BucketReport
 
 SKEWED = 1.1  # a load under this many times its share is not worth a finding
 MOST_TABLES_A_CODE = 2
 
 
 @dataclass(frozen=True)
-class _Case:
+class _TableLoad:
     """What is known of one table."""
 
     name: str
@@ -30,7 +28,7 @@ class _Case:
     ids: np.ndarray  # by rank
     outside: np.ndarray  # by rank
     hot: list[tuple[int, int, int]]  # id, rank, count
-    note: dict[str, Any]
+    note: TableNotes
 
     @property
     def total(self) -> int:
@@ -41,7 +39,7 @@ class _Case:
         return load > SKEWED * expected and load - expected > self._chance(expected)
 
     def is_luck(self, load: float, expected: float) -> bool:
-        """Whether ids this popular could pile up so, if each went to a rank at random."""
+        """Whether ids this popular could gather so, if each went to a rank at random."""
         counts = np.array([count for *_, count in self.hot], dtype=float)
         squares = counts @ counts + counts[-1] * (self.total - counts.sum())  # an upper bound
         return load - expected < self._chance(squares * expected / self.total)
@@ -52,10 +50,10 @@ class _Case:
         return math.sqrt(2 * variance * spread) + spread / 3
 
 
-def bucket_findings(report: "BucketReport") -> Iterator[Finding]:
+def bucket_findings(data: BucketData) -> Iterator[Finding]:
     by_code: dict[str, list[tuple[str, Finding]]] = defaultdict(list)
-    for case in _cases(report):
-        for check in (_crowding, _hot_id, _fallback, _shards, _counts):
+    for case in _cases(data):
+        for check in (_skewed_range, _hot_id, _fallback, _shards, _counts):
             for finding in check(case):
                 by_code[finding.code].append((case.name, finding))
     for found in by_code.values():
@@ -63,21 +61,23 @@ def bucket_findings(report: "BucketReport") -> Iterator[Finding]:
         rest = [name for name, _ in found[MOST_TABLES_A_CODE:]]
         yield from first
         yield replace(last, message=f"{last.message} Also in {listed(rest, 3)}.") if rest else last
-    yield from _steps(report)
-    yield from _assumptions(report)
+    yield from _steps(data)
+    yield from _assumptions(data)
 
 
-def _cases(report: "BucketReport") -> Iterator[_Case]:
-    ids, outside = report._by_rank("ids"), report._by_rank("out_of_range")
+def _cases(data: BucketData) -> Iterator[_TableLoad]:
+    ids, outside = data.by_rank("ids"), data.by_rank("out_of_range")
     hot = defaultdict(list)
-    for table, *row in report.hot_ids[["table", "id", "rank", "count"]].itertuples(index=False):
+    for table, *row in data.frames["hot_ids"][["table", "id", "rank", "count"]].itertuples(
+        index=False
+    ):
         hot[table].append(tuple(row))
-    for index, name in report._worst_first["table"].items():
-        route, note = report.layout._route(name), report._facts["notes"][name]
-        yield _Case(shorten(name, 60), route, ids[index], outside[index], hot[name], note)
+    for index, name in data.worst_first["table"].items():
+        route, note = data.layout._route(name), data.facts.notes[name]
+        yield _TableLoad(shorten(name, 60), route, ids[index], outside[index], hot[name], note)
 
 
-def _crowding(case: _Case) -> Iterator[Finding]:
+def _skewed_range(case: _TableLoad) -> Iterator[Finding]:
     route, inside = case.route, case.ids - case.outside
     rank, rows = int(inside.argmax()), route.table.rows
     owned = np.diff(route.edges) if rows and not route.table.boundaries else route.rank_buckets
@@ -87,34 +87,33 @@ def _crowding(case: _Case) -> Iterator[Finding]:
         return
     got = f"Rank {rank} receives {load:,} of {case.name}'s {case.total:,} ids"
     got += f" ({percent(load / case.total)})"
-    largest = case.note["largest_id"]
+    largest = case.note.largest_id
     if not rows:
         cause = f"An unbounded table routes by id % {route.buckets}, and the ids favour its buckets"
         yield Finding("stride", "warning", f"{got}. {cause}. Hash the ids; see suggest().")
     elif largest * 2 < rows and not case.outside.any():
         cause = f"the largest id is {largest:,}, in a table of {rows:,} rows"
-        cure = "Hash or interleave the ids, or use a smaller id space; see suggest()."
-        yield Finding("crowded-ids", "warning", f"{got}: {cause}. {cure}")
+        fix = "Hash or interleave the ids, or use a smaller id space; see suggest()."
+        yield Finding("crowded-ids", "warning", f"{got}: {cause}. {fix}")
     elif case.hot and case.is_luck(load, expected):
         own = [(id_, count) for id_, owner, count in case.hot if owner == rank][:3]
         named = f", such as {listed(f'{id_} ({count:,} times)' for id_, count in own)}" * bool(own)
-        cure = "A fitted remapping sets them apart; see suggest()."
+        fix = "A fitted remapping sets them apart; see suggest()."
         if not _is_too_hot(case):
-            yield Finding("popular-ids", "warning", f"{got}: it has popular ids{named}. {cure}")
+            yield Finding("popular-ids", "warning", f"{got}: it has popular ids{named}. {fix}")
     else:
         first, end = route.edges[rank : rank + 2].tolist()
-        cause = (
-            f"they crowd its rows {first:,} to {end - 1:,}, {percent((end - first) / rows)} of all"
-        )
-        cure = "Remap, interleave or hash the ids; see suggest()."
-        yield Finding("crowded-ids", "warning", f"{got}: {cause}. {cure}")
+        part = percent((end - first) / rows)
+        cause = f"they are concentrated in its rows {first:,} to {end - 1:,}, {part} of all"
+        fix = "Remap, interleave or hash the ids; see suggest()."
+        yield Finding("crowded-ids", "warning", f"{got}: {cause}. {fix}")
 
 
-def _is_too_hot(case: _Case) -> bool:
+def _is_too_hot(case: _TableLoad) -> bool:
     return bool(case.hot) and case.hot[0][2] > max(1, case.total / case.route.world_size)
 
 
-def _hot_id(case: _Case) -> Iterator[Finding]:
+def _hot_id(case: _TableLoad) -> Iterator[Finding]:
     if _is_too_hot(case):
         (id_, rank, count), fair = case.hot[0], case.total / case.route.world_size
         yield Finding(
@@ -126,11 +125,11 @@ def _hot_id(case: _Case) -> Iterator[Finding]:
         )
 
 
-def _fallback(case: _Case) -> Iterator[Finding]:
+def _fallback(case: _TableLoad) -> Iterator[Finding]:
     route, count = case.route, int(case.outside.sum())
     if not count:
         return
-    world, negative = route.world_size, case.note["negative"]
+    world, negative = route.world_size, case.note.negative
     fate = "Each goes to a rank picked by a modulo"
     if not route.is_managed:
         fate = f"TorchRec sends them to rank id % {world} as id // {world}, another id's row"
@@ -156,7 +155,7 @@ def _fallback(case: _Case) -> Iterator[Finding]:
         )
 
 
-def _shards(case: _Case) -> Iterator[Finding]:
+def _shards(case: _TableLoad) -> Iterator[Finding]:
     route, world, rows = case.route, case.route.world_size, case.route.table.rows
     each, extra = divmod(route.buckets, world)
     if extra:
@@ -179,8 +178,8 @@ def _shards(case: _Case) -> Iterator[Finding]:
         )
 
 
-def _counts(case: _Case) -> Iterator[Finding]:
-    missing, sampling = case.note["missing"], case.note.get("sampling", 1)
+def _counts(case: _TableLoad) -> Iterator[Finding]:
+    missing, sampling = case.note.missing, case.note.sampling
     if missing:
         yield Finding(
             "missing-ids",
@@ -199,32 +198,32 @@ def _counts(case: _Case) -> Iterator[Finding]:
     if not case.total:
         message = f"The data holds no id of {case.name}. Check the table's features."
         yield Finding("no-ids", "info", message)
-    if sampling > 1:
+    if isinstance(sampling, int) and sampling > 1:
         yield Finding(
             "approximate-counts",
             "info",
             f"To bound memory, {case.name}'s unique ids and suggestions are estimated from one id "
             f"in {sampling:,}, and a hot id's count may be short by up to "
-            f"{case.note['count_error']:,}. Ids per rank are exact. Raise max_unique=.",
+            f"{case.note.count_error:,}. Ids per rank are exact. Raise max_unique=.",
         )
 
 
-def _steps(report: "BucketReport") -> Iterator[Finding]:
-    batches = report.batches
-    mean = batches["ids"].sum() / report.origin.ranks
+def _steps(data: BucketData) -> Iterator[Finding]:
+    batches = data.frames["batches"]
+    mean = batches["ids"].sum() / data.world_size
     waited = batches["slowest_ids"].sum() / mean if mean else 1.0
-    if waited > SKEWED**2 * report.total_imbalance:
+    if waited > SKEWED**2 * data.total_imbalance:
         yield Finding(
             "uneven-steps",
             "warning",
             f"A step's slowest rank receives {times(waited)} the mean, though over all steps the "
-            f"busiest receives {times(report.total_imbalance)}. "
+            f"busiest receives {times(data.total_imbalance)}. "
             "Shuffle the rows, or enlarge the batch.",
         )
 
 
-def _assumptions(report: "BucketReport") -> Iterator[Finding]:
-    facts, layout = report._facts, report.layout
+def _assumptions(data: BucketData) -> Iterator[Finding]:
+    facts, layout = data.facts, data.layout
     shared = [route for route in layout._routes.values() if not route.is_managed]
     if any(route.by_boundaries and route.table.kind == "ordinary" for route in shared):
         counts = listed((route.buckets for route in shared for _ in route.table.features), 8)
@@ -235,7 +234,7 @@ def _assumptions(report: "BucketReport") -> Iterator[Finding]:
             f"list needs an entry for every feature: {counts}. "
             "sv.buckets.mixed_table_fault shows what a list of the virtual ones alone does.",
         )
-    if facts["inferred"]:
+    if facts.inferred:
         sizes = listed(f"{shorten(table.name)} ({table.rows:,} rows)" for table in layout.tables)
         yield Finding(
             "inferred-tables",
@@ -243,10 +242,10 @@ def _assumptions(report: "BucketReport") -> Iterator[Finding]:
             f"No tables were given, so each id column is taken as an ordinary table that ends at "
             f"its largest id: {sizes}. Loads depend on the sizes, so pass your own tables.",
         )
-    if facts["unused"]:
+    if facts.unused:
         yield Finding(
             "unused-columns",
             "info",
-            f"No table reads {listed(map(shorten, facts['unused']))}, whose ids are not counted. "
+            f"No table reads {listed(map(shorten, facts.unused))}, whose ids are not counted. "
             "If the model looks them up, add a table, or name them in one's features=.",
         )

@@ -1,19 +1,16 @@
 """The charts of the buckets view."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardviz import display as d
-from shardviz.buckets.balance import ALL, HELD_OUT, imbalance, percent, times
-from shardviz.buckets.tables import ceil_div
-from shardviz.buckets.trials import Trial
+from shardviz.buckets.model.balance import ALL, HELD_OUT, imbalance, percent, times
+from shardviz.buckets.model.candidates import CandidateFix
+from shardviz.buckets.model.tables import ceil_div
+from shardviz.buckets.report.frames import BucketData
 from shardviz.display import palette
 from shardviz.display.charts import name_axis
-
-if TYPE_CHECKING:
-    from shardviz.buckets.report import BucketReport
 
 NOUNS = {"ids": "ids", "unique_ids": "unique ids"}
 MOST_BOXES = 160
@@ -22,20 +19,18 @@ MOST_STEPS = 300
 MOST_HOT = 8
 
 
-def bucket_strips(
-    report: "BucketReport", colours: Mapping[str, str], count: str, rank: int
-) -> d.Panel:
+def bucket_strips(data: BucketData, colours: Mapping[str, str], count: str, rank: int) -> d.Panel:
     """A strip for each of the tables in `colours`: its buckets in row order."""
-    world = report.origin.ranks
+    world = data.world_size
     marks: list[d.Mark] = []
     for row, (name, colour) in enumerate(colours.items()):
-        marks += _strip(report, name, colour, count, rank, row)
+        marks += _strip(data, name, colour, count, rank, row)
     note = f"Within a table, a stronger colour is more {NOUNS[count]}. Rank {rank} is framed."
-    note += " Lines part the ranks." * (1 < world <= MOST_BOUNDARIES)
-    if any(report.layout._route(name).buckets > MOST_BOXES for name in colours):
+    note += " Lines mark the rank boundaries." * (1 < world <= MOST_BOUNDARIES)
+    if any(data.layout._route(name).buckets > MOST_BOXES for name in colours):
         note += f" Past {MOST_BOXES} buckets, a box is the busiest of its neighbours."
-    if len(colours) < len(report.summary):
-        note += f" {len(colours)} of {len(report.summary):,} tables."
+    if len(colours) < len(data.summary):
+        note += f" {len(colours)} of {len(data.summary):,} tables."
     return d.Panel(
         "Buckets in row order",
         marks,
@@ -48,10 +43,10 @@ def bucket_strips(
 
 
 def _strip(
-    report: "BucketReport", name: str, colour: str, count: str, rank: int, row: int
+    data: BucketData, name: str, colour: str, count: str, rank: int, row: int
 ) -> list[d.Mark]:
-    route = report.layout._route(name)
-    loads, table = report._rows_of("buckets", name)[count].to_numpy(), route.table
+    route = data.layout._route(name)
+    loads, table = data.rows_of("buckets", name)[count].to_numpy(), route.table
     if table.kind == "ordinary":
         edges = route.edges / table.rows
     else:
@@ -74,8 +69,8 @@ def _strip(
         text=[f"{load:,}" for load in loads] if len(loads) <= 12 else None,
         pick=d.Pick("rank", owners),
     )
-    cuts = edges[np.append(0, route.rank_buckets.cumsum())]
-    inner = cuts[1:-1] if route.world_size <= MOST_BOUNDARIES else cuts[:0]
+    boundaries = edges[np.append(0, route.rank_buckets.cumsum())]
+    inner = boundaries[1:-1] if route.world_size <= MOST_BOUNDARIES else boundaries[:0]
     lines = d.Lines(
         inner.repeat(3),
         [top, bottom, np.nan] * len(inner),
@@ -83,13 +78,13 @@ def _strip(
         width=1,
         opacity=0.6,
     )
-    left, right = cuts[rank : rank + 2]
+    left, right = boundaries[rank : rank + 2]
     frame = [left, right, right, left, left], [top, top, bottom, bottom, top]
     return [boxes, lines, d.Lines(*frame, colour=palette.INK, width=2.2)]
 
 
-def along_rows(report: "BucketReport", name: str, colour: str, count: str, rank: int) -> d.Panel:
-    slices, route = report._rows_of("slices", name), report.layout._route(name)
+def along_rows(data: BucketData, name: str, colour: str, count: str, rank: int) -> d.Panel:
+    slices, route = data.rows_of("slices", name), data.layout._route(name)
     first, rows, loads = (slices[column].tolist() for column in ("first_row", "rows", count))
     bars = d.Bars(
         np.array(first, float) + rows[0] / 2,
@@ -106,14 +101,14 @@ def along_rows(report: "BucketReport", name: str, colour: str, count: str, rank:
     note = f"Rank {rank}'s rows are tinted."
     if 1 < route.world_size <= MOST_BOUNDARIES // 4:
         marks += [d.Guide(x=edge) for edge in edges[1:-1]]
-        note += " Dashed lines part the ranks."
+        note += " Dashed lines mark the rank boundaries."
     x = d.Axis("row", range=(0, route.table.rows), grid=False)
     title = f"{NOUNS[count].capitalize()} along the rows of {d.shorten(name)}"
     return d.Panel(title, marks, x=x, note=note, hover_by="x")
 
 
-def hot_ids(report: "BucketReport", name: str, colour: str) -> d.Panel:
-    hot = report._rows_of("hot_ids", name).head(MOST_HOT)
+def hot_ids(data: BucketData, name: str, colour: str) -> d.Panel:
+    hot = data.rows_of("hot_ids", name).head(MOST_HOT)
     ids, share = [str(id_) for id_ in hot["id"].tolist()], hot["share"].iloc[0]
     return d.ranked_bars(
         f"Hottest ids of {d.shorten(name)}",
@@ -123,22 +118,24 @@ def hot_ids(report: "BucketReport", name: str, colour: str) -> d.Panel:
         colour=colour,
         pick=d.Pick("find", ids),
         note=f"The hottest is {percent(share)} of the table's ids; "
-        f"a rank's fair share is {percent(1 / report.origin.ranks)}.",
+        f"a rank's fair share is {percent(1 / data.world_size)}.",
     )
 
 
-def traffic(report: "BucketReport", rank: int) -> d.Panel:
-    source, target, ids = (report.traffic[name].to_numpy() for name in ("source", "target", "ids"))
-    world = report.origin.ranks
+def traffic(data: BucketData, rank: int) -> d.Panel:
+    source, target, ids = (
+        data.frames["traffic"][name].to_numpy() for name in ("source", "target", "ids")
+    )
+    world = data.world_size
     return d.traffic_map("Ids sent", source, target, ids, ranks=world, rank=rank, unit="number")
 
 
-def steps(report: "BucketReport") -> d.Panel:
-    batches, size = report.batches, report._facts["batch_size"]
+def steps(data: BucketData) -> d.Panel:
+    batches, size = data.frames["batches"], data.facts.batch_size
     run = ceil_div(len(batches), MOST_STEPS)
     shown = batches.loc[batches["slowest_ids"].groupby(batches.index // run).idxmax()]
     step, slowest = shown["step"].to_numpy(), shown["slowest_ids"].to_numpy()
-    mean = shown["ids"].to_numpy() / report.origin.ranks
+    mean = shown["ids"].to_numpy() / data.world_size
     hover = [
         f"step {row.step:,}: rank {row.slowest_rank} receives {row.slowest_ids:,} ids\n"
         f"{times(row.imbalance)} the mean"
@@ -152,21 +149,21 @@ def steps(report: "BucketReport") -> d.Panel:
         d.Points(step, slowest, colour=palette.ALERT, size=dot, hover=hover),
     ]
     note = f"Each rank sends up to {d.counted(size, 'row') if size else 'one batch'} a step."
-    if len(shown) < report._facts["steps"]:
+    if len(shown) < data.facts.steps:
         note += (
             f" The slowest {len(shown)} of {len(batches):,} counted steps, one from each stretch"
         )
-        note += f"; there are {report._facts['steps']:,} in all."
+        note += f"; there are {data.facts.steps:,} in all."
     x = d.Axis("step", range=(-0.5, step[-1] + 0.5), integer=True, grid=False)
     y = d.Axis("ids received", range=(0, 1.08 * max(slowest.max(), 1)))
     return d.Panel("Load by batch", marks, x=x, y=y, note=note, hover_by="x")
 
 
 def before_and_after(
-    name: str, colour: str, trials: Mapping[str, Trial], remedy: str, rank: int
+    name: str, colour: str, candidates: Mapping[str, CandidateFix], fix: str, rank: int
 ) -> list[d.Panel]:
-    rows, counted = (ALL, "ids") if remedy == "deduplicate" else (HELD_OUT, "ids in held-out rows")
-    loads = {"Before": trials["today"].loads[rows], "After": trials[remedy].loads[rows]}
+    rows, counted = (ALL, "ids") if fix == "deduplicate" else (HELD_OUT, "ids in held-out rows")
+    loads = {"Before": candidates["today"].loads[rows], "After": candidates[fix].loads[rows]}
     y = d.Axis(counted, range=(0, 1.12 * max(one.max() for one in loads.values())))
     return [
         d.rank_bars(

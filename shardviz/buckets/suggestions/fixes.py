@@ -1,15 +1,64 @@
-"""The lines that apply a remedy in the user's own pipeline. They need torch alone."""
+"""The fixes: what each asks of a training job, and the lines of plain torch that apply it."""
 
 from collections.abc import Mapping
 from pprint import pformat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from shardviz.buckets.hashing import MULTIPLIERS
-from shardviz.buckets.trials import Trial
+from shardviz.buckets.kernels.hashing import MULTIPLIERS
+from shardviz.buckets.model.candidates import CandidateFix
 
 HOT_FILE = "hot_ids.pt"
+
+
+class Fix(NamedTuple):
+    title: str
+    how: str
+    stock_pooled: bool = True  # whether TorchRec can do it unchanged, for bags
+    stock_sequence: bool = True
+    changes_checkpoints: bool = True
+
+
+# Of fixes that score the same, the earlier is the simpler.
+FIXES = {
+    "buckets": Fix("A bucket count that divides", "Every rank owns equally many buckets."),
+    "shrink": Fix(
+        "A smaller id space", "The table ends at the largest id seen; leave room for later ones."
+    ),
+    "interleave": Fix("Interleave the ids", "Neighbouring ids go to neighbouring ranks."),
+    "hash": Fix("Hash the ids", "A one-to-one hash picks each id's rank, whatever their stride."),
+    "fitted": Fix(
+        "A fitted remapping",
+        "Cold ids are spread over the ranks, and each hot id gets a spare row on the lightest.",
+    ),
+    "boundaries": Fix(
+        "Fitted boundaries",
+        "Shards hold equally many lookups, not equally many rows.",
+        stock_pooled=False,
+        stock_sequence=False,
+        changes_checkpoints=False,
+    ),
+    "replicate": Fix(
+        "Replicate the hot rows",
+        "Every rank holds a copy of the hot rows, whose ids are never sent.",
+        stock_pooled=False,
+        stock_sequence=False,
+    ),
+    "replicate_and_hash": Fix(
+        "Replicate the hot rows, hash the rest",
+        "Every rank holds a copy of the hot rows, and a one-to-one hash spreads the others.",
+        stock_pooled=False,
+        stock_sequence=False,
+    ),
+    "deduplicate": Fix(
+        "Drop duplicates",
+        "Each batch sends an id once. For sequence "
+        "tables, TorchRec has EmbeddingCollectionSharder(use_index_dedup=True).",
+        stock_pooled=False,
+        changes_checkpoints=False,
+    ),
+}
 
 _HASH = f"""\
 mixed = (row + 1) * {MULTIPLIERS[0]:#x}
@@ -34,23 +83,23 @@ def deduplicate(ids):
     return unique, inverse'''
 
 
-def hot_tensors(trials: Mapping[str, Trial]) -> dict[str, torch.Tensor]:
+def hot_tensors(candidates: Mapping[str, CandidateFix]) -> dict[str, torch.Tensor]:
     """By table: the hot ids over their new rows, or the ids to replicate."""
     return {
-        name: torch.tensor([trial.remap.hot, trial.remap.hot_rows])
-        if trial.remap and trial.remap.hot
-        else torch.tensor(trial.replicated, dtype=torch.int64)
-        for name, trial in trials.items()
+        name: torch.tensor([candidate.remap.hot, candidate.remap.hot_rows])
+        if candidate.remap and candidate.remap.hot
+        else torch.tensor(candidate.replicated, dtype=torch.int64)
+        for name, candidate in candidates.items()
     }
 
 
-def code(remedy: str, trials: Mapping[str, Trial]) -> str:
-    remaps = {name: trial.remap for name, trial in trials.items() if trial.remap}
+def code(fix: str, candidates: Mapping[str, CandidateFix]) -> str:
+    remaps = {name: candidate.remap for name, candidate in candidates.items() if candidate.remap}
     placed = any(remap.hot for remap in remaps.values())
-    replicates = remedy.startswith("replicate")
+    replicates = fix.startswith("replicate")
     constants, functions = [], []
-    if remaps or remedy in ("buckets", "shrink"):
-        configs = {name: _config(trial) for name, trial in trials.items()}
+    if remaps or fix in ("buckets", "shrink"):
+        configs = {name: _config(candidate) for name, candidate in candidates.items()}
         constants.append(_constant("CONFIGS", configs, "set these in the tables' configs"))
     if placed or replicates:
         constants.append(f"HOT = torch.load({HOT_FILE!r})  # written by this suggestion's .save()")
@@ -61,19 +110,21 @@ def code(remedy: str, trials: Mapping[str, Trial]) -> str:
         constants.append(_constant("SHAPES", shapes, "ways, rows in each, spare rows in each"))
         hashed = [name for name, remap in remaps.items() if remap.hashed]
         functions.append(_remap(hashed, len(hashed) == len(remaps), placed))
-    if remedy == "boundaries":
-        edges = {name: list(trial.table.boundaries or ()) for name, trial in trials.items()}
+    if fix == "boundaries":
+        edges = {
+            name: list(candidate.table.boundaries or ()) for name, candidate in candidates.items()
+        }
         constants.append(_constant("BOUNDARIES", edges, "each rank's first row, then the end"))
         functions.append(_ROUTE)
-    if remedy == "deduplicate":
+    if fix == "deduplicate":
         functions.append(_DEDUPLICATE)
     parts = ["import torch" * bool(functions), "\n".join(constants), *functions]
     return "\n\n".join(filter(None, parts))
 
 
-def _config(trial: Trial) -> dict[str, int]:
+def _config(candidate: CandidateFix) -> dict[str, int]:
     """The settings, by TorchRec's names."""
-    table = trial.table
+    table = candidate.table
     size = {"input_hash_size" if table.kind == "managed" else "num_embeddings": table.rows}
     return size | ({"total_num_buckets": table.buckets} if table.buckets else {})
 

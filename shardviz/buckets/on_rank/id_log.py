@@ -1,0 +1,191 @@
+"""An id log in any of the forms that it comes in, to be divided among ranks and streamed."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Self
+
+import torch
+
+from shardviz import io
+from shardviz.buckets.kernels.inputs import Jagged
+from shardviz.buckets.model import jagged
+from shardviz.errors import InputError
+from shardviz.ids import Batch, Ids, MemoryShare, ReaderShare, share_bounds
+from shardviz.io.names import find
+
+LONE_NAME = "ids"  # of a bare array, when no table names it
+MOST_BATCHES = 100_000
+MOST_YIELDED_IDS = 10_000_000
+BATCH_IDS = 1 << 20  # streamed at a time, of all features together
+LEAST_BATCH_ROWS = 1 << 13
+
+
+@dataclass(frozen=True, eq=False)
+class TensorFeatures(MemoryShare):
+    """Features in tensors, which stay on their device."""
+
+    names: Sequence[str] = ()
+
+    def integer_names(self) -> list[str]:
+        return list(self.names)
+
+    def select(self, features: Sequence[str]) -> tuple[Self, list[str]]:
+        """These features in order, and the names of the id columns that are left out."""
+        columns = dict(zip(self.names, self.columns, strict=True))
+        keys = [one if one in columns else find(one, list(columns), "the data") for one in features]
+        chosen, used = [columns[key] for key in keys], set(keys)
+        unused = [name for name in columns if name not in used]
+        return replace(self, columns=chosen, names=features), unused
+
+
+class ReaderFeatures(ReaderShare):
+    """Features in whatever the file reader takes."""
+
+    def integer_names(self) -> list[str]:
+        names = []
+        for name in self.rows.id_columns():
+            with suppress(InputError):  # it holds text
+                self.rows.as_integers([name])
+                names.append(name)
+        return names
+
+    def select(self, features: Sequence[str]) -> tuple[Self, list[str]]:
+        """These features in order, and the names of the id columns that are left out."""
+        rows = self.rows.select(features).as_integers()
+        chosen = replace(self, rows=rows, names=[self.rows.find(one) for one in features])
+        if len(rows.columns) == len(self.rows.columns):
+            return chosen, []
+        return chosen, [name for name in self.rows.id_columns() if name not in rows.columns]
+
+
+@dataclass(frozen=True)
+class IdLog:
+    """Rows in order. There is one share or, if `batched`, one for each training batch."""
+
+    shares: Sequence[TensorFeatures | ReaderFeatures] = field(repr=False)
+    batched: bool
+    features: Sequence[str] = ()  # those that `select` chose
+    unused: Sequence[str] = ()  # the id columns that it left out
+
+    def integer_names(self) -> list[str]:
+        """The columns that hold integer ids."""
+        return self.shares[0].integer_names() if self.shares else []
+
+    def select(self, features: Sequence[str]) -> Self:
+        """Only these features, each once. One with no column is an error."""
+        features = list(dict.fromkeys(features))
+        chosen = [share.select(features) for share in self.shares]
+        unused = dict.fromkeys([*self.unused, *(name for _, names in chosen for name in names)])
+        shares = [share for share, _ in chosen]
+        return replace(self, shares=shares, features=features, unused=list(unused))
+
+    def part(self, index: int, parts: int) -> Self:
+        """What rank `index` reads, out of `parts` ranks."""
+        if self.batched:
+            start, stop = share_bounds(len(self.shares), index, parts)
+            return replace(self, shares=self.shares[start:stop])
+        return replace(self, shares=[self.shares[0].part(index, parts)])
+
+    def stream(self, device: torch.device) -> Iterator[tuple[int, Batch]]:
+        """Batches of the selected `features`, each with its share's index. Rows count from 0."""
+        first_row, most_rows = 0, max(BATCH_IDS // len(self.features), LEAST_BATCH_ROWS)
+        for index, share in enumerate(self.shares):
+            for batch in share.batches(most_rows):
+                if batch.rows:
+                    columns = [column.to(device) for column in batch.columns]
+                    yield index, Batch(columns, batch.rows, first_row, batch.missing)
+                first_row += batch.rows
+
+
+def repeatable(data: Any) -> Any:
+    """The data in a form that can be read again: a generator or a data loader becomes a list."""
+    whole = (
+        _is_batch(data) or hasattr(data, "ndim") or isinstance(data, Sequence) or io.is_rows(data)
+    )
+    if whole or not isinstance(data, Iterable):
+        return data
+    items = (_sparse(item) for item in data)
+    held = list(islice(items, 1))
+    most = MOST_BATCHES if held and _is_batch(held[0]) else MOST_YIELDED_IDS
+    held += islice(items, most)
+    if len(held) > most:
+        raise InputError(
+            f"The iterable gave over {most:,} items, which must all be held in memory. Take some "
+            "with itertools.islice, or write the ids to Parquet, which is streamed."
+        )
+    return held
+
+
+def _sparse(batch: Any) -> Any:
+    """The ids of TorchRec's `Batch`."""
+    return batch if hasattr(batch, "columns") else getattr(batch, "sparse_features", batch)
+
+
+def open_log(data: Any, features: Sequence[str] | None) -> IdLog:
+    """`features` are those of the tables, or None while these are not known."""
+    if isinstance(data, IdLog):
+        return data
+    if isinstance(data, list | tuple) and data and not _is_pair(data) and _is_batch(data[0]):
+        return IdLog([_open_share(batch, features) for batch in data], batched=True)
+    if isinstance(data, list | tuple) and not data:
+        return IdLog([], batched=True)
+    return IdLog([_open_share(data, features)], batched=False)
+
+
+def _is_batch(item: Any) -> bool:
+    keyed = jagged.is_keyed(item) or hasattr(item, "sparse_features")
+    return keyed or _is_pair(item) or isinstance(item, Mapping) or bool(getattr(item, "shape", ()))
+
+
+def _is_pair(data: Any) -> bool:
+    """Whether this is `(lengths, ids)`."""
+    if not isinstance(data, tuple) or len(data) != 2:
+        return False
+    return all(isinstance(one, list) or getattr(one, "ndim", 0) == 1 for one in data)
+
+
+def _open_share(data: Any, features: Sequence[str] | None) -> TensorFeatures | ReaderFeatures:
+    data = _sparse(data)
+    if jagged.is_keyed(data):
+        names = list(dict.fromkeys(features or data.keys()))
+        return _jagged_share(jagged.from_keyed(data, names), names) if names else TensorFeatures([])
+    if _is_pair(data):
+        names = list(features or [LONE_NAME])
+        return _jagged_share(jagged.from_parts(data[0], data[1], names), names)
+    if not io.is_rows(data):
+        data = {_lone_feature(data, features): data}
+    if isinstance(data, Mapping) and data and all(map(_is_id_tensor, data.values())):
+        return TensorFeatures(list(map(_tensor_column, data.values())), names=list(map(str, data)))
+    return ReaderFeatures(io.open_rows(data), names=())
+
+
+def _lone_feature(data: Any, features: Sequence[str] | None) -> str:
+    if not isinstance(data, Iterable) or getattr(data, "ndim", 1) not in (1, 2):
+        raise InputError(
+            f"Cannot read ids from {data!r:.80}. Pass a file, a DataFrame, an array of one "
+            "or two dims, a KeyedJaggedTensor, or an iterable of batches."
+        )
+    if features and len(set(features)) > 1:
+        raise InputError(
+            f"The data is one array of ids, but the tables have {len(features)} features. Pass a "
+            "dict or DataFrame with a column for each, or (lengths, ids)."
+        )
+    name = getattr(data, "name", None)
+    return features[0] if features else name if name and isinstance(name, str) else LONE_NAME
+
+
+def _jagged_share(batch: Jagged, names: Sequence[str]) -> TensorFeatures:
+    columns = [Ids(jagged.widened(ids), lengths=lengths) for lengths, ids in batch.by_feature()]
+    return TensorFeatures(columns, names=names)
+
+
+def _is_id_tensor(value: Any) -> bool:
+    is_tensor = isinstance(value, torch.Tensor)
+    return is_tensor and value.dtype in (torch.int32, torch.int64) and value.ndim in (1, 2)
+
+
+def _tensor_column(ids: torch.Tensor) -> Ids:
+    lengths = ids.new_full([len(ids)], ids.shape[1]) if ids.ndim == 2 else None
+    return Ids(ids.flatten(), lengths=lengths)

@@ -1,0 +1,171 @@
+"""A rank's running counts of where its ids go."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from msgspec import UNSET, UnsetType
+
+from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.model.routes import Route
+from shardviz.buckets.model.tables import ceil_div
+from shardviz.buckets.on_rank.distinct import DistinctIds
+from shardviz.buckets.on_rank.engines import Engine, engine_for
+from shardviz.buckets.on_rank.id_log import IdLog
+from shardviz.buckets.on_rank.schedule import Runs, Schedule
+from shardviz.collectives import all_gather, all_reduce, group_device
+from shardviz.collectives.groups import Group
+from shardviz.ids import Batch, Ids
+from shardviz.runtime import set_progress
+
+MOST_SAMPLED_BATCHES = 64
+MOST_SAMPLED_IDS = 1 << 20
+
+
+@dataclass(frozen=True)
+class TableNotes:
+    """What the ranks noticed about one table's ids. What is unset is left out of a saved report."""
+
+    missing: int
+    negative: int
+    samples: int
+    largest_id: int
+    unsigned: bool
+    # These two are set if distinct ids were counted, and the last if fixes were tried.
+    sampling: int | UnsetType = UNSET  # one distinct id in so many was kept
+    count_error: int | UnsetType = UNSET  # by how much a hot id's count may be short
+    held_out_floor: float | UnsetType = UNSET  # the lower bound on the held-out rows' imbalance
+
+
+class LoadCounter:
+    """Counts by cell, by step and by sender; with `max_unique`, by id too."""
+
+    def __init__(
+        self, log: IdLog, layout: Layout, schedule: Schedule, max_unique: int | None, group: Group
+    ) -> None:
+        self.schedule, self.group, self.counts_ids = schedule, group, max_unique is not None
+        self.engine = engine = engine_for(group_device(group))
+        self.routes = list(layout._routes.values())
+        side = ceil_div(schedule.world_size, 1 << schedule.traffic_shift)
+        self.cells = [engine.zeros(len(route.owners)) for route in self.routes]
+        self.steps = engine.zeros(schedule.kept_steps + 1, schedule.world_size)
+        self.traffic = engine.zeros(side, side)
+        self.sums = np.zeros((len(self.routes), 3), np.int64)  # missing, negative, samples
+        self.peaks = np.full((len(self.routes), 2), -1)  # largest id, unsigned
+        self.distinct = DistinctIds(len(self.routes), max_unique or 0, engine, group)
+        self.batches = BatchSample(schedule)
+        self._features, self._stream = log.features, log.stream(engine.device)
+
+    def read(self, rows: int, most_ids: int | None) -> bool:
+        """Count about `most_ids` more of the log's ids. Returns whether some may be left."""
+        count = 0
+        for share, batch in self._stream:
+            self._add(share, batch)
+            set_progress((batch.first_row + batch.rows) / rows)
+            count += sum(map(len, batch.columns))
+            if most_ids and count >= most_ids:
+                return True
+        return False
+
+    def _add(self, share: int, batch: Batch) -> None:
+        schedule, columns = self.schedule, dict(zip(self._features, batch.columns, strict=True))
+        runs, first_row = schedule.runs(share, batch), schedule.first_row + batch.first_row
+        slots = schedule.slots(runs)
+        if self.counts_ids:
+            self.batches.begin(batch.first_row, runs)
+        for table, route in enumerate(self.routes):
+            for feature in route.table.features:
+                column = columns[feature]
+                edges = column.offsets(runs.edges)
+                totals = (self.cells[table], self.steps, self.traffic)
+                id_runs = (edges, slots, runs.sources)
+                self.engine.count_loads(
+                    column.values, id_runs, route, schedule.traffic_shift, totals
+                )
+                self._note(table, column)
+                if self.counts_ids:
+                    self.distinct.add(table, column, first_row, schedule.first_latest_row)
+                    self.batches.add(table, column.values, edges)
+
+    def _note(self, table: int, column: Ids) -> None:
+        least, largest = self.engine.bounds(column.values) if len(column.values) else (0, -1)
+        negative = int((column.values < 0).sum()) if least < 0 and not column.unsigned else 0
+        self.sums[table] += column.missing, negative, column.rows
+        self.peaks[table] = np.maximum(self.peaks[table], (largest, column.unsigned and least < 0))
+
+    def notes(self) -> list[TableNotes]:
+        """What all the ranks noticed about each table's ids."""
+        sums, peaks = zip(*all_gather((self.sums, self.peaks), self.group), strict=True)
+        return [
+            TableNotes(missing, negative, samples, largest, unsigned > 0)
+            for (missing, negative, samples), (largest, unsigned) in zip(
+                np.sum(sums, 0).tolist(), np.max(peaks, 0).tolist(), strict=True
+            )
+        ]
+
+
+@dataclass
+class _SampledBatch:
+    latest: bool
+    ids: dict[int, list[torch.Tensor]] = field(default_factory=lambda: defaultdict(list))
+    size: int = 0
+
+
+class BatchSample:
+    """Whole training batches, to learn what dropping each one's duplicates would leave.
+
+    They are evenly spaced in this rank's share; the spacing doubles when they hold too much.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._spacing = max(
+            1, ceil_div(schedule.units, schedule.units_a_step * MOST_SAMPLED_BATCHES)
+        )
+        self._kept: dict[int, _SampledBatch] = {}
+        self._current: dict[int, _SampledBatch] = {}  # by their run in the rows being streamed
+        self._last, self._last_number = (-1, -1), -1
+
+    def begin(self, first_row: int, runs: Runs) -> None:
+        """Choose among the batches in the next rows. The first may have begun already."""
+        while (
+            len(self._kept) > 1
+            and sum(batch.size for batch in self._kept.values()) > MOST_SAMPLED_IDS
+        ):
+            self._spacing *= 2
+            self._kept = {n: batch for n, batch in self._kept.items() if not n % self._spacing}
+        first = self._last_number + ((runs.sources[0], runs.steps[0]) != self._last)
+        self._last = runs.sources[-1], runs.steps[-1]
+        self._last_number = first + len(runs.steps) - 1
+        latest_from = self._schedule.first_latest_row - self._schedule.first_row - first_row
+        self._current = {
+            run: self._kept.setdefault(first + run, _SampledBatch(runs.edges[run] >= latest_from))
+            for run in range(-first % self._spacing, len(runs.steps), self._spacing)
+        }
+
+    def add(self, table: int, ids: torch.Tensor, id_edges: np.ndarray) -> None:
+        for run, batch in self._current.items():
+            own = ids[id_edges[run] : id_edges[run + 1]].clone()
+            batch.ids[table].append(own)
+            batch.size += len(own)
+
+    def loads(self, table: int, route: Route, total: int, engine: Engine) -> np.ndarray:
+        """Ids per rank without duplicates, scaled to the `total` seen: [all, latest]."""
+        loads, sampled = np.zeros((2, route.world_size)), 0
+        for latest in (False, True):
+            chosen = [batch for batch in self._kept.values() if batch.latest == latest]
+            batches = [torch.cat(batch.ids[table]) for batch in chosen]
+            sampled += sum(map(len, batches))
+            ids = torch.cat([engine.zeros(0), *(batch.unique() for batch in batches)])
+            cells = engine.cells(route, ids).bincount(minlength=len(route.owners))
+            loads[: 1 + latest] += route.by_rank(cells.cpu().numpy())
+        return loads * total / max(sampled, 1)
+
+
+def summed(tensors: Sequence[torch.Tensor], group: Group) -> list[np.ndarray]:
+    """Add up each tensor over the ranks, in one collective."""
+    flat = all_reduce(torch.cat([tensor.flatten() for tensor in tensors]), "sum", group).cpu()
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(like.shape).numpy() for part, like in zip(parts, tensors, strict=True)]

@@ -1,0 +1,51 @@
+"""What a buckets report holds beside its frames. The field names are the saved file's keys."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardviz.buckets.model.candidates import Remap
+from shardviz.buckets.model.tables import Table
+from shardviz.buckets.on_rank.loads import TableNotes
+from shardviz.buckets.on_rank.summary import Request, Summary
+
+
+@dataclass(frozen=True)
+class CandidateFixFacts:
+    """A `CandidateFix` without its loads, which are in the frame "trials"."""
+
+    table: Table
+    remap: Remap | None
+    replicated: Sequence[int]
+
+
+@dataclass(frozen=True)
+class BucketFacts:
+    tables: list[Table]
+    rows: int
+    batch_size: int | None  # None if the data came in batches
+    steps: int
+    traffic_group: int  # the ranks that one row of `traffic` sums
+    loads_only: bool
+    unused: list[str]  # id columns that no table reads
+    notes: dict[str, TableNotes]
+    trials: dict[str, dict[str, CandidateFixFacts]]  # by table and fix; "today" changes nothing
+    inferred: bool  # whether the tables were made up from the data
+
+
+def bucket_facts(summary: Summary, request: Request, inferred: bool) -> BucketFacts:
+    tables, schedule = request.layout.tables, summary.schedule
+    return BucketFacts(
+        tables=list(tables),
+        rows=schedule.rows,
+        batch_size=None if schedule.batched else schedule.units_a_step,
+        steps=schedule.steps,
+        traffic_group=1 << schedule.traffic_shift,
+        loads_only=request.max_unique is None,
+        unused=summary.unused,
+        notes={table.name: notes for table, notes in zip(tables, summary.notes, strict=True)},
+        trials={
+            name: {fix: CandidateFixFacts(c.table, c.remap, c.replicated) for fix, c in own.items()}
+            for name, own in summary.trials.items()
+        },
+        inferred=inferred,
+    )

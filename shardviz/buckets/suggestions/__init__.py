@@ -1,0 +1,9 @@
+"""What would even the load. The ranks fit the candidates (`on_rank/fitting.py`); these rank them.
+
+- `suggestion`: `Suggestion`, a fix for all the tables that it helps, and the list of them.
+- `fixes`: what each fix asks of a training job, and the code that applies it.
+"""
+
+from shardviz.buckets.suggestions.suggestion import Suggestion, Suggestions, ranked_suggestions
+
+__all__ = ["Suggestion", "Suggestions", "ranked_suggestions"]
