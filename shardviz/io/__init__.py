@@ -7,8 +7,14 @@
 >>> rows.select(["user_id"]).part(1, 2).read()["User ID"]
 IdColumn(values=array([-1]), lengths=array([0, 1]), missing=1, unsigned=True)
 
-`formats/` turns each kind of input into chunks of raw cells; `ids` and `spelling` turn cells into
-ids; `rows` deals them out. Names load on first use, so that importing this package costs nothing.
+- `inputs` opens what a user passes, with the options of `file` and within `limits`.
+- `formats/` turns each kind of input into chunks of raw cells; `encoding` turns bytes into text.
+- `names` matches column names, and `inference` tells each column's type from its first rows.
+- `ids` turns cells into ids; `parsing` does so for those written as text.
+- `rows` splits the rows into ranks' shares and streams them.
+- `output` replaces a file in one step; `export` writes CSV that is safe in a spreadsheet.
+
+Names load on first use, so that importing this package costs nothing.
 """
 
 from typing import TYPE_CHECKING

@@ -4,12 +4,17 @@
 ('José', 'José')
 """
 
-import math
+from typing import TYPE_CHECKING
 
-from charset_normalizer import CharsetMatch, from_bytes
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
 
-WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-_NARROW_OR_MARKED = ["utf_8", "utf_16", "utf_32", "cp1252"]  # utf_16 and utf_32 need a BOM
+# By where the first two bytes have a zero. The library tries utf_16 and utf_32 only after a BOM.
+_CANDIDATES = {
+    -1: ["utf_8", "utf_16", "utf_32", "cp1252"],
+    0: ["utf_32", "utf_16_be"],
+    1: ["utf_16_le"],
+}
 
 
 def decode(data: bytes) -> str:
@@ -19,22 +24,21 @@ def decode(data: bytes) -> str:
     return str(match)
 
 
-def encoding_of(data: bytes) -> str | None:
-    """Python's name for the encoding of whole characters, if one fits."""
-    match = _best_match(data)
-    return None if match is None else match.encoding
+def wide_encoding(start: bytes) -> str | None:
+    """The UTF-16 or UTF-32 codec of a file that starts with these bytes; None for any other."""
+    for size in (4, 6):  # the library wants whole characters, and one of these ends between two
+        match = _best_match(start[:size])
+        if match is not None and match.encoding not in ("utf_8", "cp1252"):
+            return match.encoding
+    return None
 
 
-def _best_match(data: bytes) -> CharsetMatch | None:
-    # The library scores how much a text looks like prose, which ids and code do not: by default it
-    # takes b"u_1\n" for two Chinese characters. So it scores only the byte order of UTF-16
-    # without a BOM, which is a candidate only if the first character has a zero byte.
-    is_wide = 0 in data[:2]
+def _best_match(data: bytes) -> "CharsetMatch | None":
+    from charset_normalizer import from_bytes  # a rank that is sent its share never needs it
+
+    # With chunk_size=0 the library goes by the BOM and by what decodes, and not by how much the
+    # text looks like prose. Ids and code do not: it would take b"u_1\n" for two Chinese characters.
+    candidates = _CANDIDATES[data[:2].find(0)]
     return from_bytes(
-        data,
-        cp_isolation=WIDE if is_wide else _NARROW_OR_MARKED,
-        steps=1,
-        chunk_size=512 if is_wide else 0,
-        threshold=math.inf,
-        preemptive_behaviour=False,
+        data, steps=1, chunk_size=0, cp_isolation=candidates, preemptive_behaviour=False
     ).best()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
+from shardviz.checks import whole
 from shardviz.errors import InputError, unknown
 
 ID_KINDS = ("integer", "hex", "text")
@@ -45,8 +46,8 @@ class File:
         self._require("sep", self.sep is None or _is_sep(self.sep), "text such as ';' or '::'")
         is_header = self.header is None or isinstance(self.header, bool) or _is_texts(self.header)
         self._require("header", is_header, "True, False or a list of names")
-        is_count = isinstance(self.skip_lines, int) and self.skip_lines >= 0
-        self._require("skip_lines", self.skip_lines is None or is_count, "a count of 0 or more")
+        if not isinstance(self.skip_lines, bool | None):  # True is one line
+            whole("skip_lines", self.skip_lines, least=0, most=None)
         is_encoding = self.encoding is None or _is_encoding(self.encoding)
         self._require("encoding", is_encoding, "an encoding such as 'utf-8' or 'cp1252'")
         self._require("missing", _is_texts(self.missing), "a list of texts")

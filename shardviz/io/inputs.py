@@ -1,7 +1,8 @@
-"""From what a user passes to the sources that it names."""
+"""From what a user passes to the sources that it names. A file's first bytes decide its format."""
 
 import glob
 import os
+import zipfile
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -10,20 +11,25 @@ from typing import Any
 import pyarrow as pa
 
 from shardviz.errors import InputError
-from shardviz.io.cells import is_instance
 from shardviz.io.file import File
-from shardviz.io.formats.detection import open_file
-from shardviz.io.formats.memory import MemorySource
-from shardviz.io.formats.source import Source
+from shardviz.io.formats.arrays import ArraySource, MemorySource, NumpySource, TorchSource
+from shardviz.io.formats.delimited import DelimitedSource
+from shardviz.io.formats.json_lines import JsonSource
+from shardviz.io.formats.parquet_arrow import ArrowSource, ParquetSource
+from shardviz.io.formats.source import Source, reading
+from shardviz.io.formats.text import ZIP, TextStream
+from shardviz.io.ids import is_instance
 from shardviz.io.limits import MOST_FILES
 from shardviz.io.names import distinct
-from shardviz.io.rows import Rows, Span
+from shardviz.io.rows import Rows, SourceShare
 
 TABLE_SUFFIXES = frozenset(
     {".csv", ".tsv", ".jsonl", ".ndjson", ".npy", ".npz", ".pt"}
     | {".parquet", ".pq", ".arrow", ".feather", ".ipc"}
 )
 NOTES = frozenset({"readme", "license", "licence", "citation", "notice"})
+_JSON_LINES = {".jsonl", ".ndjson"}
+_SPREADSHEET = "{} is a spreadsheet. Save it as CSV, with the ids formatted as text."
 
 
 def _is_path(data: Any) -> bool:
@@ -104,7 +110,7 @@ def _open_table(data: Any) -> Source:
 def _rows(sources: list[Source]) -> Rows:
     first, more = sources[0], len(sources) - 1
     name = f"{first.name} and {more:,} more" if more else first.name
-    return Rows(name, first.columns, first.columns, [Span(source) for source in sources])
+    return Rows(name, first.columns, first.columns, [SourceShare(source) for source in sources])
 
 
 def _paths(file: File) -> Iterator[Path]:
@@ -143,3 +149,56 @@ def _folder(folder: Path) -> list[Path]:
         if len(found) > MOST_FILES:
             return found
     return [path for path in found if _suffixes(path.name) & TABLE_SUFFIXES] or found
+
+
+def open_file(path: Path, options: File) -> Source:
+    magic = _magic(path)
+    if magic.startswith(b"PAR1\x15") or (magic.startswith(b"PAR1") and path.suffix == ".parquet"):
+        return ParquetSource(path, options)
+    if magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return ArrowSource(path, options, is_stream=magic[0] == 0xFF)
+    if magic.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(_SPREADSHEET.format(path))
+    if arrays := _open_arrays(path, options, magic):
+        return arrays
+    with reading(str(path)):
+        stream = TextStream.detect(path, options.encoding)
+        start = stream.start().lstrip()
+    if options.sep is None and start.startswith(b"[") and start[1:].lstrip()[:1] in b"{[":
+        raise InputError(
+            f"{path} is one JSON array. Write a record on each line, as DataFrame.to_json(path, "
+            "orient='records', lines=True) does."
+        )
+    is_object = start[:1] == b"{" and start[1:].lstrip()[:1] in b'"}'
+    is_json = options.sep is None and (is_object or (start and _JSON_LINES & set(path.suffixes)))
+    return (JsonSource if is_json else DelimitedSource)(path, options, stream)
+
+
+def _magic(path: Path) -> bytes:
+    with reading(str(path)):
+        path.stat()
+        if not path.is_file():
+            raise InputError(
+                f"{path} is a pipe or a device, which ranks cannot share. Save it first."
+            )
+        with open(path, "rb") as file:
+            return file.read(8)
+
+
+def _open_arrays(path: Path, options: File, magic: bytes) -> ArraySource | None:
+    if magic.startswith(b"\x93NUMPY"):
+        return NumpySource(path, options, None)
+    if magic.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):  # a pickle
+        return TorchSource(path, options, is_zip=False)
+    if not magic.startswith(ZIP):
+        return None
+    with reading(str(path)), zipfile.ZipFile(path) as archive:
+        sizes = {member.filename: member.file_size for member in archive.infolist()}
+    if any(name.endswith("/data.pkl") for name in sizes):
+        return TorchSource(path, options, is_zip=True)
+    if "xl/workbook.xml" in sizes or "content.xml" in sizes:
+        raise InputError(_SPREADSHEET.format(path))
+    if sizes and all(name.endswith(".npy") for name in sizes):
+        members = {name.removesuffix(".npy"): size for name, size in sizes.items()}
+        return NumpySource(path, options, members)
+    return None

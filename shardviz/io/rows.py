@@ -1,4 +1,4 @@
-"""Rows of ids from one or more sources: named, counted, dealt out and streamed."""
+"""Rows of ids from one or more sources: named, counted, split into ranks' shares and streamed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,13 +11,13 @@ from shardviz.errors import InputError
 from shardviz.io import names
 from shardviz.io.formats.source import Chunk, Source
 from shardviz.io.ids import IdColumn, convert, join
-from shardviz.io.spelling import BadId
-from shardviz.io.survey import Column, id_columns, survey
+from shardviz.io.inference import ColumnType, id_columns, infer_type
+from shardviz.io.parsing import BadId
 
 
 @dataclass(frozen=True)
-class Span:
-    """Rows `start` to `stop` of a source. Without a `stop` it is all of them, not yet counted."""
+class SourceShare:
+    """What a share holds of one source. Without a `stop` it is every row, not yet counted."""
 
     source: Source
     start: int = 0
@@ -31,9 +31,9 @@ class Rows:
     name: str  # for messages
     columns: list[str]
     _all_columns: list[str]
-    _spans: Sequence[Span]
+    _shares: Sequence[SourceShare]
     first_row: int = 0
-    _surveyed: dict[str, Column] = field(default_factory=dict)
+    _types: dict[str, ColumnType] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Rows of {self.name}: {', '.join(self.columns)}>"
@@ -44,7 +44,7 @@ class Rows:
 
     def id_columns(self) -> list[str]:
         """The columns that look like ids, by their names and first rows."""
-        source = self._spans[0].source
+        source = self._shares[0].source
         own = {self._own_name(source, name): name for name in self.columns}
         chosen = id_columns(source, {key: self._column(name) for key, name in own.items()})
         return [own[key] for key in chosen]
@@ -56,7 +56,7 @@ class Rows:
     def is_hex(self, name: str) -> bool | None:
         """Whether the column is read as hexadecimal; None if it is not, but might be meant so."""
         column = self._column(self.find(name))
-        return None if column.may_be_hex else column.spelling.kind == "hex"
+        return None if column.may_be_hex else column.id_format.kind == "hex"
 
     def count(self) -> int:
         """The number of rows. A text file is scanned once for it."""
@@ -65,13 +65,13 @@ class Rows:
     def select(self, columns: Iterable[str | int]) -> Self:
         """Only these columns, each once, under their own names."""
         chosen = list(dict.fromkeys(map(self.find, columns)))
-        return replace(self, columns=chosen, _surveyed={c: self._column(c) for c in chosen})
+        return replace(self, columns=chosen, _types={c: self._column(c) for c in chosen})
 
     def as_integers(self, columns: Iterable[str] | None = None) -> Self:
         """Read these columns' strings as decimal or hexadecimal ids, and refuse other text."""
-        surveyed = {name: self._column(name) for name in self.columns}
+        types = {name: self._column(name) for name in self.columns}
         for name in self.columns if columns is None else map(self.find, columns):
-            column = surveyed[name]
+            column = types[name]
             if column.dtype != "string":
                 continue
             if column.resembles == "text":
@@ -80,42 +80,44 @@ class Rows:
                     "the ids that your model looks up, or choose another column; for hexadecimal "
                     "ids in a file, pass sv.File(path, ids='hex')."
                 )
-            spelling = replace(column.spelling, kind=column.resembles)
-            surveyed[name] = replace(column, spelling=spelling, dtype="int64")
-        return replace(self, _surveyed=surveyed)
+            id_format = replace(column.id_format, kind=column.resembles)
+            types[name] = replace(column, id_format=id_format, dtype="int64")
+        return replace(self, _types=types)
 
     def flags_as_text(self, name: str) -> Self:
         """If the column holds booleans, which are labels but no ids, read them as text."""
-        source = self._spans[0].source
+        source = self._shares[0].source
         if source.type(self._own_name(source, name)) != pa.bool_():
             return self
         column = self._column(name)
-        text = replace(column, spelling=replace(column.spelling, kind="text"), dtype="string")
-        return replace(self, _surveyed={**self._surveyed, name: text})
+        text = replace(column, id_format=replace(column.id_format, kind="text"), dtype="string")
+        return replace(self, _types={**self._types, name: text})
 
     def part(self, index: int, parts: int) -> Self:
-        """Rows `count * index // parts` up to `count * (index + 1) // parts`."""
+        """A rank's share: rows `count * index // parts` up to `count * (index + 1) // parts`."""
         count = self.count()
         return self.slice(count * index // parts, count * (index + 1) // parts)
 
     def slice(self, start: int, stop: int) -> Self:
         """Rows `start` up to `stop`. It holds nothing of other rows and columns."""
-        surveyed = {name: self._column(name) for name in self.columns}
-        spans, offset = [], 0
+        types = {name: self._column(name) for name in self.columns}
+        shares, offset = [], 0
         for source, first, last in self._counted():
             low, high = first + max(start - offset, 0), min(first + stop - offset, last)
             offset += last - first
             if low < high:
-                spans.append(self._cut(source, low, high))
-        spans = spans or [self._cut(self._spans[0].source, 0, 0)]
-        return replace(self, _spans=spans, first_row=self.first_row + start, _surveyed=surveyed)
+                shares.append(self._share_of(source, low, high))
+        shares = shares or [self._share_of(self._shares[0].source, 0, 0)]
+        return replace(self, _shares=shares, first_row=self.first_row + start, _types=types)
 
     def batches(self) -> Iterator[dict[str, IdColumn]]:
         """The rows in order, about a million ids at a time. No rows give no batch."""
-        for span in self._spans:
-            if span.start == span.stop or not self.columns:
+        for share in self._shares:
+            if share.start == share.stop or not self.columns:
                 continue
-            for chunk in span.source.chunks(self._own_names(span.source), span.start, span.stop):
+            for chunk in share.source.chunks(
+                self._own_names(share.source), share.start, share.stop
+            ):
                 cells = zip(self.columns, chunk.cells, strict=True)
                 yield {name: self._ids(name, values, chunk) for name, values in cells}
 
@@ -134,16 +136,16 @@ class Rows:
     def _ids(self, name: str, cells: object, chunk: Chunk) -> IdColumn:
         column = self._column(name)
         try:
-            ids = convert(cells, column.spelling)
+            ids = convert(cells, column.id_format)
         except BadId as bad:
             raise bad.at(f"{chunk.place(bad.row)}, column {name!r}") from None
         return ids if len(ids.values) else replace(ids, values=self._no_ids(name).values)
 
-    def _column(self, name: str) -> Column:
-        if name not in self._surveyed:
-            sources = [span.source for span in self._spans]
-            self._surveyed[name] = survey([(s, self._own_name(s, name)) for s in sources])
-        return self._surveyed[name]
+    def _column(self, name: str) -> ColumnType:
+        if name not in self._types:
+            sources = [share.source for share in self._shares]
+            self._types[name] = infer_type([(s, self._own_name(s, name)) for s in sources])
+        return self._types[name]
 
     def _own_name(self, source: Source, name: str) -> str:
         """What one of the files calls the column. Often only the first has a header."""
@@ -155,13 +157,13 @@ class Rows:
         return [self._own_name(source, name) for name in self.columns]
 
     def _counted(self) -> Iterator[tuple[Source, int, int]]:
-        for span in self._spans:
-            source, stop = span.source, span.stop
+        for share in self._shares:
+            source, stop = share.source, share.stop
             yield (
                 source,
-                span.start,
+                share.start,
                 source.count(self._own_names(source)) if stop is None else stop,
             )
 
-    def _cut(self, source: Source, start: int, stop: int) -> Span:
-        return Span(source.cut(self._own_names(source), start, stop), start, stop)
+    def _share_of(self, source: Source, start: int, stop: int) -> SourceShare:
+        return SourceShare(source.share(self._own_names(source), start, stop), start, stop)

@@ -22,7 +22,7 @@ def make_log(rows):
 
 
 def our_sums(path, parts=1):
-    """As ranks do it: the rows are counted and dealt out, and then streamed."""
+    """As ranks do it: the rows are counted and split into shares, and then streamed."""
     rows, sums = open_rows(path).select(NAMES), np.zeros(2, np.int64)
     for part in range(parts):
         for batch in rows.part(part, parts).batches():

@@ -1,4 +1,4 @@
-"""Reading as an analysis does: whole, and dealt out to ranks through pickle."""
+"""Reading as an analysis does: whole, and in shares sent to ranks through pickle."""
 
 import pickle
 
@@ -15,16 +15,16 @@ def cells(column):
 
 
 def read_lists(data, columns=None, parts=3):
-    """The id columns, or the named ones. Ranks' parts must add up to the whole, in order."""
+    """The id columns, or the named ones. Ranks' shares must add up to the whole, in order."""
     rows = open_rows(data)
     rows = rows.select(rows.id_columns() if columns is None else columns)
     whole = {name: cells(column) for name, column in rows.read().items()}
     count = rows.count()
     for index in range(parts):
-        part = pickle.loads(pickle.dumps(rows.part(index, parts))).read()
-        span = slice(count * index // parts, count * (index + 1) // parts)
+        share = pickle.loads(pickle.dumps(rows.part(index, parts))).read()
+        own = slice(count * index // parts, count * (index + 1) // parts)
         for name in whole:
-            assert cells(part[name]) == whole[name][span]
+            assert cells(share[name]) == whole[name][own]
             assert len(whole[name]) == count
     return whole
 

@@ -254,14 +254,14 @@ def test_a_header_alone_has_no_rows(write):
 
 
 def test_a_file_that_changes_is_refused(write):
-    part = open_rows(write(CLEAN)).part(0, 2)
+    share = open_rows(write(CLEAN)).part(0, 2)
     write(CLEAN + "5,6,1.0\n")
     with pytest.raises(InputError, match="changed while"):
-        part.read()
+        share.read()
 
 
-def test_a_rank_parses_only_its_own_part(write, small_blocks):
+def test_a_rank_parses_only_its_own_share(write, small_blocks):
     path = write("id\n" + "".join(f"{row}\n" for row in range(1000, 2000)))
-    part = open_rows(path).select(["id"]).part(3, 4)
+    share = open_rows(path).select(["id"]).part(3, 4)
     write(b"\xff" * 3000 + path.read_bytes()[3000:])
-    assert part.read()["id"].values.tolist() == list(range(1750, 2000))
+    assert share.read()["id"].values.tolist() == list(range(1750, 2000))

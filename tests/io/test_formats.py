@@ -131,7 +131,7 @@ def test_npy_in_any_order(array, tmp_path):
     assert list(read(tmp_path / "edges.npy").values()) == EDGES.tolist()
 
 
-@pytest.mark.parametrize("name", ["a.npz", "packed.npz", "a.pt", "old.pt"])
+@pytest.mark.parametrize("name", ["a.npz", "compressed.npz", "a.pt", "old.pt"])
 def test_named_arrays(name, tmp_path):
     arrays = {"edge_index": EDGES, "x": np.full((3, 4), 0.5), "nodes": np.array(10)}
     path = tmp_path / name

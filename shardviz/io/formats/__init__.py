@@ -1,1 +1,6 @@
-"""One `Source` for each kind of input. `detection` picks a file's by its first bytes."""
+"""One `Source` (in `source`) for each kind of input.
+
+- `delimited` (CSV, TSV and edge lists, with `dialect`) and `json_lines` build on `text`.
+- `parquet_arrow` reads Parquet and Arrow files.
+- `arrays` reads columns in memory, .npy, .npz and .pt.
+"""

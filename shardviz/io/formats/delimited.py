@@ -12,7 +12,6 @@ import pyarrow.csv
 
 from shardviz.errors import InputError
 from shardviz.io import limits
-from shardviz.io.cells import to_arrow
 from shardviz.io.file import File
 from shardviz.io.formats.dialect import (
     ONE_COLUMN,
@@ -20,13 +19,17 @@ from shardviz.io.formats.dialect import (
     WHITESPACE,
     Dialect,
     Record,
+    fit_names,
     guess_separator,
+    is_header,
+    skip_titles,
+    table_width,
 )
-from shardviz.io.formats.header import fit_names, is_header, skip_titles, table_width
-from shardviz.io.formats.stream import TextStream
-from shardviz.io.formats.text import TextSource, line_starts
+from shardviz.io.formats.text import TextSource, TextStream, line_starts
+from shardviz.io.ids import to_arrow
 from shardviz.io.names import distinct, names_ids
-from shardviz.io.spelling import is_number
+from shardviz.io.parsing import is_number
+from shardviz.text import counted
 
 _SEP_LINE = re.compile(rb'"?sep=([\t !#-~])"?\W*', re.IGNORECASE)
 _NO_SHEET_ERROR = rb"(?!N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)"  # "#N/A" starts a row
@@ -34,7 +37,7 @@ _COMMENT = re.compile(rb"[ \t]*[#%]" + _NO_SHEET_ERROR)
 
 
 class DelimitedSource(TextSource):
-    dialect = Dialect("::")  # until the real one is known, lines are cut with no regard to quotes
+    dialect = Dialect("::")  # until the real one is known, lines are split regardless of quotes
     header_line = b""  # it comes again in files that were joined by `cat`
 
     def __init__(self, path: Path, options: File, stream: TextStream) -> None:
@@ -186,10 +189,10 @@ class DelimitedSource(TextSource):
         least = len(re.sub(r"(\nUnnamed: \d+)+$", "", "\n".join(self.columns)).split("\n"))
         for record in self.dialect.records(text):
             if len(record.cells) < least or "".join(record.cells[width:]).strip():
-                found = f"{len(record.cells)} cell{'s' * (len(record.cells) > 1)}"
+                found = counted(len(record.cells), "cell")
                 raise InputError(
                     f"{self.name}, line {line + record.line:,}: the row has {found}, where the "
-                    f"table has {width}: {self.dialect.sep.join(record.cells)[:80]!r}. Mend the "
+                    f"table has {width}: {self.dialect.sep.join(record.cells)[:80]!r}. Fix the "
                     "row, or pass the right sep= or skip_lines= to sv.File."
                 )
             rows.append(record.cells + [""] * (width - len(record.cells)))

@@ -12,13 +12,12 @@ import pyarrow.json
 
 from shardviz.errors import InputError
 from shardviz.io import limits
-from shardviz.io.cells import to_arrow
 from shardviz.io.file import File
-from shardviz.io.formats.stream import TextStream
-from shardviz.io.formats.text import TextSource, line_starts
+from shardviz.io.formats.text import TextSource, TextStream, line_starts
+from shardviz.io.ids import to_arrow
 
 _BLANK = re.compile(rb"^[ \t]+$", re.MULTILINE)
-# Numbers stay text until `spelling` reads them, so that none becomes a float.
+# Numbers stay text until `parsing` reads them, so that none becomes a float.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 

@@ -13,14 +13,14 @@ from typing import Any, Self
 import pyarrow as pa
 
 from shardviz.errors import InputError
-from shardviz.io.cells import to_arrow
 from shardviz.io.file import File
+from shardviz.io.ids import to_arrow
 from shardviz.io.limits import BATCH_IDS, MOST_COLUMNS, SAMPLE_ROWS
-from shardviz.io.spelling import BadId
+from shardviz.io.parsing import BadId
 
 _DAMAGE = (
     *(pa.ArrowException, EOFError, ValueError, lzma.LZMAError, zlib.error),
-    *(zipfile.BadZipFile, RuntimeError),  # the latter for a password, or an unknown packing
+    *(zipfile.BadZipFile, RuntimeError),  # the latter for a password, or an unknown compression
 )
 
 
@@ -50,7 +50,7 @@ class Source:
         """Rows `start` up to `stop`, or all of them if that is None. No chunk is empty."""
         raise NotImplementedError
 
-    def cut(self, columns: Sequence[str], start: int, stop: int) -> Self:
+    def share(self, columns: Sequence[str], start: int, stop: int) -> Self:
         """The least that must be sent to the rank that reads these rows."""
         return self
 

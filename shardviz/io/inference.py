@@ -1,4 +1,4 @@
-"""What the first rows say about each column: how it is spelled, and whether it holds ids."""
+"""What the first rows say about each column: how it is written, and whether it holds ids."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardviz.errors import InputError
-from shardviz.io.cells import id_type, is_list_type, is_text_type, to_arrow
 from shardviz.io.formats.source import Source
-from shardviz.io.ids import convert
+from shardviz.io.ids import convert, id_type, is_list_type, is_text_type, to_arrow
 from shardviz.io.names import find, names_ids, names_measure
-from shardviz.io.spelling import BadId, Spelling, guess_kind, is_missing
+from shardviz.io.parsing import BadId, IdFormat, guess_kind, is_missing
 
 FILES_SAMPLED = 4
 _BRACKETED = re.compile(r"\[[-\d.,\s]*\]")
@@ -24,34 +23,34 @@ _UNIX_SECONDS = range(700_000_000, 2_200_000_000)
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnType:
     """One column, across all files."""
 
-    spelling: Spelling
+    id_format: IdFormat
     dtype: str  # of its ids: "int32", "int64" or "string"
     resembles: str  # what its text looks like: "integer", "hex" or "text"
     may_be_hex: bool = False  # taken for decimal, though only a letter is missing
 
 
-def survey(holders: Sequence[tuple[Source, str]]) -> Column:
+def infer_type(sources: Sequence[tuple[Source, str]]) -> ColumnType:
     """Settle how a column is read, given each source and its own name for the column."""
-    types = {id_type(source.type(name)) for source, name in holders} - {pa.null()}
-    text_holders = [held for held in holders if _holds_text(id_type(held[0].type(held[1])))]
-    texts = [text for source, name in text_holders[:FILES_SAMPLED] for text in _texts(source, name)]
+    types = {id_type(source.type(name)) for source, name in sources} - {pa.null()}
+    text_sources = [held for held in sources if _holds_text(id_type(held[0].type(held[1])))]
+    texts = [text for source, name in text_sources[:FILES_SAMPLED] for text in _texts(source, name)]
     present = [text for text in texts if not is_missing(text)]
     listed = _are_lists(present)
-    source, name = (text_holders or holders)[0]
+    source, name = (text_sources or sources)[0]
     missing = tuple(source.options.missing)
     resembles = "integer" if listed else guess_kind([t for t in present if t not in missing])
     # Strings that a typed format holds in every file are meant as strings.
-    is_string = all(map(_holds_text, types)) and all(held[0].typed for held in text_holders)
-    kind = _stated_kind(source, name) or ("text" if text_holders and is_string else resembles)
+    is_string = all(map(_holds_text, types)) and all(held[0].typed for held in text_sources)
+    kind = _stated_kind(source, name) or ("text" if text_sources and is_string else resembles)
     narrow = types == {pa.int32()}
-    spelling = Spelling(kind, source.thousands, missing, listed and kind != "text", not narrow)
+    id_format = IdFormat(kind, source.thousands, missing, listed and kind != "text", not narrow)
     dtype = "string" if kind == "text" else "int32" if narrow else "int64"
     is_guess = kind == "integer" and not _stated_kind(source, name)
     may_be_hex = is_guess and bool(present) and all(map(_LONG_DIGITS.fullmatch, present))
-    return Column(spelling, dtype, resembles, may_be_hex)
+    return ColumnType(id_format, dtype, resembles, may_be_hex)
 
 
 def _are_lists(texts: list[str]) -> bool:
@@ -69,7 +68,7 @@ def _holds_text(kind: pa.DataType) -> bool:
 
 def _texts(source: Source, name: str) -> list[str]:
     try:
-        return convert(source.sample(name), Spelling("text")).values.to_pylist()
+        return convert(source.sample(name), IdFormat("text")).values.to_pylist()
     except BadId:
         return []
 
@@ -81,7 +80,7 @@ def _stated_kind(source: Source, name: str) -> str | None:
     return {find(key, source.columns, source.name): kind for key, kind in ids.items()}.get(name)
 
 
-def id_columns(source: Source, columns: Mapping[str, Column]) -> list[str]:
+def id_columns(source: Source, columns: Mapping[str, ColumnType]) -> list[str]:
     """Those named as ids, and those of whole numbers or hashes that are not named as measures."""
     found = {name: _holds(source, name, column) for name, column in columns.items()}
     chosen = {name for name in columns if names_ids(name)}
@@ -99,16 +98,16 @@ def id_columns(source: Source, columns: Mapping[str, Column]) -> list[str]:
     return [name for name in columns if name in chosen and found[name] != "flags"]
 
 
-def _holds(source: Source, name: str, column: Column) -> str | None:
+def _holds(source: Source, name: str, column: ColumnType) -> str | None:
     """The kind of ids in the column's first rows; None if they seem to be something else."""
     try:
         sample = source.sample(name)
         if id_type(sample.type) == pa.bool_():
             return "flags"
-        values = convert(sample, column.spelling).values
+        values = convert(sample, column.id_format).values
     except BadId:
         # A column of ids with one bad row must be refused with its line, not passed over.
-        if column.spelling.kind == "hex":
+        if column.id_format.kind == "hex":
             return "hex"
         return "integer" if _mostly_whole(source, name, column) else None
     if not len(values):
@@ -117,7 +116,7 @@ def _holds(source: Source, name: str, column: Column) -> str | None:
         if _DATE_OR_FLAG.fullmatch(values[0].as_py()):
             return None
         return "hex" if column.resembles == "hex" else "text"
-    if column.spelling.kind == "hex":
+    if column.id_format.kind == "hex":
         return "hex"
     if not source.named and source.columns.index(name) >= 2:
         least, most = int(values.min()), int(values.max())
@@ -126,7 +125,7 @@ def _holds(source: Source, name: str, column: Column) -> str | None:
     return "integer"
 
 
-def _mostly_whole(source: Source, name: str, column: Column) -> bool:
+def _mostly_whole(source: Source, name: str, column: ColumnType) -> bool:
     try:
         sample = source.sample(name)
     except InputError:
@@ -139,4 +138,4 @@ def _mostly_whole(source: Source, name: str, column: Column) -> bool:
     fractions = [cell for cell in cells if re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*([eE]-\d+)?", cell)]
     grouped = all(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) for cell in fractions)
     is_dated = bool(cells) and _DATE_OR_FLAG.fullmatch(cells[0])
-    return not is_dated and (not fractions or (grouped and column.spelling.thousands is None))
+    return not is_dated and (not fractions or (grouped and column.id_format.thousands is None))

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardviz.io.cells import is_list_type
 from shardviz.io.file import File
 from shardviz.io.formats.source import Chunk, FileSource, batch_rows, overlap
+from shardviz.io.ids import is_list_type
 from shardviz.io.limits import SAMPLE_ROWS
 
 READ_BUFFER = 1 << 20  # without one, Arrow holds a column's whole row group
@@ -135,7 +135,7 @@ class ArrowSource(ColumnarSource):
         return (batch for at, batch in enumerate(reader) if not groups or at >= groups[0])
 
     def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
-        """Writers choose any size of batch, so small ones are joined and large ones cut."""
+        """Writers choose any size of batch, so small ones are joined and large ones split."""
         step, held, rows = min(most, batch_rows(len(columns))), [], 0
         with self._open(sorted(self.positions[name] for name in self.roots(columns))) as reader:
             for batch in self._groups(reader, groups):

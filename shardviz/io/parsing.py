@@ -42,7 +42,7 @@ class BadId(InputError):
 
 
 @dataclass(frozen=True)
-class Spelling:
+class IdFormat:
     """How to read a column's cells. It is settled once, so that every rank reads them alike."""
 
     kind: str | None = None  # "integer", "hex" or "text"; None leaves the cells' own type
@@ -109,10 +109,10 @@ def parse_integer(cell: str, thousands: str | None = None) -> int:
     if _SCIENTIFIC.fullmatch(text):
         return _parse_scientific(cell, text)
     if is_number(text) and not text.isdigit():
-        raise BadId(cell, "is not a whole number. Choose a column of ids, or mend the row")
+        raise BadId(cell, "is not a whole number. Choose a column of ids, or fix the row")
     raise BadId(
         cell,
-        "is not an integer. Mend the row; or if it means no id, list it in missing=; or if the "
+        "is not an integer. Fix the row; or if it means no id, list it in missing=; or if the "
         "column holds words or hexadecimal numbers, pass ids='text' or ids='hex' (see sv.File)",
     )
 
@@ -123,7 +123,7 @@ def _parse_scientific(cell: str, text: str) -> int:
     if not has_every_digit or number.copy_abs() >= EXACT_IN_FLOAT:
         raise BadId(cell, LOST_DIGITS)
     if number != int(number):
-        raise BadId(cell, "is not a whole number. Choose a column of ids, or mend the row")
+        raise BadId(cell, "is not a whole number. Choose a column of ids, or fix the row")
     return int(number)
 
 
@@ -133,7 +133,7 @@ def _parse_hex(cell: str) -> int:
         return int(text, 16)
     if _SCIENTIFIC.fullmatch(text):
         raise BadId(cell, LOST_DIGITS)
-    raise BadId(cell, "is not a hexadecimal id. Mend the row, or pass sv.File(path, ids='text')")
+    raise BadId(cell, "is not a hexadecimal id. Fix the row, or pass sv.File(path, ids='text')")
 
 
 def integer_array(numbers: list[int | None]) -> pa.Array:
@@ -143,9 +143,9 @@ def integer_array(numbers: list[int | None]) -> pa.Array:
     return pa.array(numbers, pa.int64())
 
 
-def parse_texts(texts: pa.Array, spelling: Spelling) -> pa.Array:
+def parse_texts(texts: pa.Array, id_format: IdFormat) -> pa.Array:
     """Integers for a large_string array, null where a cell is missing."""
-    quick = _quick_hex(texts) if spelling.kind == "hex" else _quick_integers(texts)
+    quick = _quick_hex(texts) if id_format.kind == "hex" else _quick_integers(texts)
     if quick is not None:
         return quick
     coded = texts.dictionary_encode()
@@ -154,10 +154,10 @@ def parse_texts(texts: pa.Array, spelling: Spelling) -> pa.Array:
         try:
             if is_missing(cell):
                 numbers.append(None)
-            elif spelling.kind == "hex":
+            elif id_format.kind == "hex":
                 numbers.append(_parse_hex(cell))
             else:
-                numbers.append(parse_integer(cell, spelling.thousands))
+                numbers.append(parse_integer(cell, id_format.thousands))
         except BadId as bad:
             raise BadId(cell, bad.problem, pc.index(coded.indices, code).as_py()) from None
     return integer_array(numbers).take(coded.indices)
@@ -188,12 +188,12 @@ def _quick_hex(texts: pa.Array) -> pa.Array | None:
     least, width = pc.min_max(pc.binary_length(present)).as_py().values()
     if not width or least != width or width > 16:
         return None
-    packed = present.cast(pa.binary(width))
-    characters = np.frombuffer(packed.buffers()[1], np.uint8)[packed.offset * width :]
-    digits = _DIGIT_VALUES[characters[: len(packed) * width]].reshape(-1, width)
+    fixed = present.cast(pa.binary(width))
+    characters = np.frombuffer(fixed.buffers()[1], np.uint8)[fixed.offset * width :]
+    digits = _DIGIT_VALUES[characters[: len(fixed) * width]].reshape(-1, width)
     if digits.max() > 15:
         return None
-    numbers = np.zeros(len(packed), np.uint64)
+    numbers = np.zeros(len(fixed), np.uint64)
     for place in digits.T:
         numbers <<= 4
         numbers |= place
