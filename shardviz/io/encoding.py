@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from charset_normalizer import CharsetMatch
 
-# By where the first two bytes have a zero. The library tries utf_16 and utf_32 only after a BOM.
-_CANDIDATES = {
-    -1: ["utf_8", "utf_16", "utf_32", "cp1252"],
-    0: ["utf_32", "utf_16_be"],
-    1: ["utf_16_le"],
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the library takes 16 and 32 only with a BOM
+# UTF-16 without a BOM is a candidate only if these of the first four bytes are zero.
+_WITHOUT_BOM: dict[tuple[int, ...], list[str]] = {(1, 3): ["utf_16_le"], (0, 2): ["utf_16_be"]}
 
 
 def decode(data: bytes) -> str:
@@ -38,7 +35,8 @@ def _best_match(data: bytes) -> "CharsetMatch | None":
 
     # With chunk_size=0 the library goes by the BOM and by what decodes, and not by how much the
     # text looks like prose. Ids and code do not: it would take b"u_1\n" for two Chinese characters.
-    candidates = _CANDIDATES[data[:2].find(0)]
+    zeros = tuple(at for at, byte in enumerate(data[:4]) if byte == 0)
+    candidates = _WITHOUT_BOM.get(zeros, _ENCODINGS)
     return from_bytes(
         data, steps=1, chunk_size=0, cp_isolation=candidates, preemptive_behaviour=False
     ).best()
