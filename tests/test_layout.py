@@ -1,0 +1,53 @@
+"""The shape of the source, where the import contracts in `pyproject.toml` cannot see it."""
+
+import ast
+import graphlib
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+STAGES = {"model", "on_rank", "analysis.py", "report", "view"}
+OWN_FOLDERS = {
+    "axes": {"notation", "ops", "strategies"},
+    "buckets": {"kernels", "suggestions"},
+    "splits": {"kernels", "audit"},
+    "programs": {"jax", "torch"},
+}
+TREES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text("utf-8")
+    )
+    for path in ROOT.glob("shardviz/**/*.py")
+}
+
+
+@pytest.mark.parametrize("subject", OWN_FOLDERS)
+def test_a_subject_has_the_five_stages_and_its_own_folders(subject):
+    folder = ROOT / "shardviz" / subject
+    entries = {path.relative_to(folder).parts[0] for path in folder.glob("**/*.py")}
+    assert entries == {"__init__.py", *STAGES, *OWN_FOLDERS[subject]}
+
+
+def test_a_class_name_has_one_meaning():
+    homes = defaultdict(list)
+    for module, tree in TREES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
+
+
+def imported_by(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in TREES else node.module for name in names)
+
+
+def test_no_circle_of_imports_runs_through_a_package():
+    # The top package imports its names lazily, so `from shardviz import __version__` is no circle.
+    imports = {module: set(imported_by(tree)) - {"shardviz"} for module, tree in TREES.items()}
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("shardviz.errors") < order.index("shardviz.cli")
