@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardviz.errors import InputError, RankError, ShardvizError
 from shardviz.lazy import lazy_names
+from shardviz.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from shardviz import axes, buckets, collectives, datasets, programs, splits
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from shardviz.overview import dashboard
     from shardviz.report import Finding, Report
     from shardviz.runtime import Cluster, PerRank
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Cluster",

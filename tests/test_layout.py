@@ -47,7 +47,6 @@ def imported_by(tree):
 
 
 def test_no_circle_of_imports_runs_through_a_package():
-    # The top package imports its names lazily, so `from shardviz import __version__` is no circle.
-    imports = {module: set(imported_by(tree)) - {"shardviz"} for module, tree in TREES.items()}
+    imports = {module: set(imported_by(tree)) for module, tree in TREES.items()}
     order = list(graphlib.TopologicalSorter(imports).static_order())
     assert order.index("shardviz.errors") < order.index("shardviz.cli")

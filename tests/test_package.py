@@ -27,7 +27,8 @@ def test_no_module_shadows_an_exported_name(name):
     exported = {name: getattr(package, name) for name in package.__all__}
     for module in pkgutil.iter_modules(package.__path__):
         if module.name in exported:
-            assert exported[module.name] is importlib.import_module(f"{name}.{module.name}")
+            importlib.import_module(f"{name}.{module.name}")  # a first import sets the attribute
+            assert getattr(package, module.name) is exported[module.name]
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -2,10 +2,10 @@
 
 import click
 
-from shardviz import __version__
 from shardviz.cli import axes, buckets, demo, program, show, splits
 from shardviz.cli.doctor.command import command as doctor
 from shardviz.cli.exits import Commands
+from shardviz.version import __version__
 
 __all__ = ["main"]
 

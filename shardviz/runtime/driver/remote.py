@@ -6,13 +6,13 @@ import shlex
 import sys
 from typing import Any
 
-import shardviz
 from shardviz.errors import InputError
 from shardviz.runtime import capacity
 from shardviz.runtime.driver.pool import RankPool, Slot
 from shardviz.runtime.transport import token_file
 from shardviz.runtime.transport.channel import Channel, watch_link
 from shardviz.text import name_ranks
+from shardviz.version import __version__
 
 LINK_TIMEOUT = 15  # seconds of silence after which either side gives the other up
 
@@ -22,7 +22,7 @@ def versions() -> dict[str, str]:
     return {
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "torch": importlib.metadata.version("torch").partition("+")[0],
-        "shardviz": shardviz.__version__,
+        "shardviz": __version__,
     }
 
 
