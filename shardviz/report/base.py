@@ -173,7 +173,7 @@ class Report(Generic[Facts]):
         return {
             "kind": self.kind,
             "headline": self.headline,
-            "origin": self.origin.saved(),
+            "origin": asdict(self.origin),
             "findings": [asdict(finding) for finding in self.findings],
             "facts": to_json(self._facts),
         }

@@ -8,9 +8,14 @@ import pandas as pd
 Manifest = dict[str, Any]
 Frames = dict[str, pd.DataFrame]
 
+
+def _from_version_1(manifest: Manifest, frames: Frames) -> None:
+    manifest["origin"] |= {"files": "", "hardware": ""}
+
+
 # STEPS[n - 1] changes a manifest and its frames, in place, from version n to n + 1. A step sees
 # plain values only, since the classes of its day will have changed.
-STEPS: list[Callable[[Manifest, Frames], None]] = []
+STEPS: list[Callable[[Manifest, Frames], None]] = [_from_version_1]
 VERSION = len(STEPS) + 1
 
 

@@ -1,7 +1,7 @@
 """Where a report's numbers came from."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Literal, Self
 
 from shardviz.text import counted
 
@@ -41,10 +41,6 @@ class Origin:
         if self.hardware:
             return "estimated"
         return "read" if self.files else "measured" if self.measured else "computed"
-
-    def saved(self) -> dict[str, Any]:
-        unused = {"files", "hardware"} if self.kind in ("measured", "computed") else set()
-        return {name: value for name, value in asdict(self).items() if name not in unused}
 
     def __str__(self) -> str:
         ranks = counted(self.ranks, "rank")

@@ -19,6 +19,7 @@ import pandas as pd
 
 import shardviz as sv
 from shardviz.cli import main
+from shardviz.report.migrations import VERSION
 from tests.released.samples import samples
 
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -77,6 +78,12 @@ def member_values(report):
         elif isinstance(value, int | float | str | dict | tuple | sv.axes.Mesh | sv.axes.Sharding):
             values[name] = value
     return json.loads(json.dumps(values, default=str), parse_constant=str)
+
+
+def save_fixture(report, name):
+    """Add a report to `tests/saved/`, in the current format, with the values of its members."""
+    path = report.save(Path(__file__).parents[1] / f"saved/v{VERSION}-{name}.shardviz")
+    path.with_suffix(".json").write_text(json.dumps(member_values(report)) + "\n")
 
 
 def losses(old, new, path=""):

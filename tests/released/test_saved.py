@@ -1,6 +1,7 @@
 """Every report that a release has saved still opens, whole. Never rewrite a file in `saved/`.
 
-Beside each stands a JSON file of `surface.member_values`, written by the release that saved it.
+Beside each stands a JSON file of `surface.member_values`, written by the release that saved it;
+`surface.save_fixture` writes both.
 """
 
 import io
