@@ -19,10 +19,31 @@ def byte_size(count: float) -> str:
     return f"{count:,.0f} EB"
 
 
+def duration(seconds: float) -> str:
+    """A time to three digits, in the unit that suits it.
+
+    >>> duration(0), duration(4.2e-5), duration(0.0314), duration(0.9999), duration(5400)
+    ('0 s', '42 µs', '31.4 ms', '1 s', '1.5 h')
+    """
+    for unit, size, below in (
+        ("ns", 1e-9, 999.5),
+        ("µs", 1e-6, 999.5),
+        ("ms", 1e-3, 999.5),
+        ("s", 1, 120),
+        ("min", 60, 90),
+        ("h", 3600, 999.5),
+    ):
+        if 0 < abs(seconds) / size < below:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds / 3600:,.0f} h" if seconds else "0 s"
+
+
 def amount(value: float, unit: str = "number") -> str:
     """A value in one of the units that an axis can have."""
     if unit == "bytes":
         return byte_size(value)
+    if unit == "seconds":
+        return duration(value)
     if unit == "percent":
         return f"{value:.1%}"
     if 1000 <= abs(value) < float("inf") or float(value).is_integer():

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardviz.errors import InputError
-from shardviz.text import amount, byte_size, shorten, text_width
+from shardviz.text import amount, byte_size, duration, shorten, text_width
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,6 +91,8 @@ def _cell(column: str, value: Any) -> str:
         return ""
     elif isinstance(value, int | float) and column.endswith("bytes"):
         return byte_size(value)
+    elif isinstance(value, int | float) and column.endswith("seconds"):
+        return duration(value)
     elif isinstance(value, float):
         return amount(value)
     return shorten(_visible(" ".join(str(value).split())), WIDEST_CELL)

@@ -27,6 +27,7 @@ Json = dict[str, Any]
 TICK_FORMATS: dict[str, Json] = {
     "number": {"exponentformat": "SI"},
     "bytes": {"tickformat": "~s", "ticksuffix": "B"},
+    "seconds": {"tickformat": "~s", "ticksuffix": "s"},
     "percent": {"tickformat": "~%"},
 }
 _EXACT_IN_BROWSERS = 2**53

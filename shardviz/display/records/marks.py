@@ -10,7 +10,7 @@ from markupsafe import Markup
 from shardviz.display import palette
 
 Numbers = Sequence[float] | np.ndarray
-Unit = Literal["number", "bytes", "percent"]
+Unit = Literal["number", "bytes", "seconds", "percent"]
 
 
 @dataclass(frozen=True)
