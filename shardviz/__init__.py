@@ -12,6 +12,7 @@ from shardviz.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from shardviz import axes, buckets, collectives, datasets, programs, splits
+    from shardviz.comm.hardware import Hardware
     from shardviz.io import File
     from shardviz.loading import load
     from shardviz.overview import dashboard
@@ -22,6 +23,7 @@ __all__ = [
     "Cluster",
     "File",
     "Finding",
+    "Hardware",
     "InputError",
     "PerRank",
     "RankError",
@@ -40,6 +42,7 @@ __all__ = [
 __getattr__, __dir__ = lazy_names(
     __name__,
     {
+        "comm.hardware": ["Hardware"],
         "io": ["File"],
         "loading": ["load"],
         "overview": ["dashboard"],

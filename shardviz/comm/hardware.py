@@ -1,0 +1,313 @@
+"""The devices and links that an estimate is for, and how long an op or a collective takes there."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Real
+from statistics import median
+from typing import Any, Self
+
+from shardviz import checks
+from shardviz.comm.kinds import Kind
+from shardviz.comm.measuring import RunningRanks, Timing, measure
+from shardviz.comm.nccl_tests import read_timings
+from shardviz.comm.routes import Route, Spread, switched_route, torus_route
+from shardviz.errors import InputError, unknown
+from shardviz.text import byte_size, counted
+
+# nbs/reference/estimates.md gives the reason for every figure.
+_HOPPER = {
+    "flops": 989e12,
+    "float32_flops": 67e12,
+    "float8_flops": 1979e12,
+    "memory_bytes": 80e9,
+    "memory_bandwidth": 3.35e12,
+    "link_bandwidth": 450e9,
+    "network_bandwidth": 50e9,
+    "ranks_per_host": 8,
+    "torus_dims": 0,
+    "product_efficiency": 0.65,
+    "attention_efficiency": 0.35,
+    "memory_efficiency": 0.8,
+    "link_efficiency": 0.82,
+    "network_efficiency": 0.94,
+    "sharp_speedup": 1.3,
+    "speedups": (),
+    "op_latency": 2e-6,
+    "call_latency": 10e-6,
+    "link_latency": 2e-6,
+    "network_latency": 5e-6,
+    "overlaps": True,
+}
+
+
+def _tpu(flops: float, memory: float, bandwidth: float, link: float, dims: int) -> dict[str, Any]:
+    return _HOPPER | {
+        # By default a TPU multiplies float32 as bfloat16.
+        **dict.fromkeys(("flops", "float32_flops", "float8_flops"), flops),
+        "memory_bytes": memory,
+        "memory_bandwidth": bandwidth,
+        "link_bandwidth": link,
+        "torus_dims": dims,
+        "product_efficiency": 0.75,
+        "link_efficiency": 0.9,
+        "sharp_speedup": 1.0,
+        "call_latency": 2e-6,
+        "link_latency": 1e-6,
+    }
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "a100": _HOPPER
+    | {
+        "flops": 312e12,
+        "float32_flops": 19.5e12,
+        "float8_flops": 312e12,
+        "memory_bandwidth": 2e12,
+        "link_bandwidth": 300e9,
+        "network_bandwidth": 25e9,
+        "product_efficiency": 0.75,
+        "attention_efficiency": 0.6,
+        "sharp_speedup": 1.0,
+    },
+    "h100": _HOPPER,
+    "h200": _HOPPER | {"memory_bytes": 141e9, "memory_bandwidth": 4.8e12},
+    "b200": _HOPPER
+    | {
+        "flops": 2250e12,
+        "float32_flops": 75e12,
+        "float8_flops": 4500e12,
+        "memory_bytes": 180e9,
+        "memory_bandwidth": 8e12,
+        "link_bandwidth": 900e9,
+    },
+    "tpu-v5e": _tpu(197e12, 16e9, 0.81e12, 50e9, 2),
+    "tpu-v5p": _tpu(459e12, 96e9, 2.8e12, 100e9, 3),
+    "tpu-v6e": _tpu(920e12, 32e9, 1.6e12, 100e9, 2),
+}
+_SHARP_RANKS = 8  # the gain is known for a whole host, and there is none for a pair
+_WIDE_DTYPES = ("float32", "float64", "complex64", "complex128")
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Hardware:
+    """A preset, or other hardware, with any fields changed. Rates are per device, and one-way.
+
+    >>> hardware = sv.Hardware("h100", memory_bytes=96e9)
+    >>> print(hardware)
+    h100 (memory_bytes 96 GB)
+    >>> round(hardware.collective_seconds("all_gather", range(16), 2**26) * 1e3, 2)  # in ms
+    2.77
+    """
+
+    name: str
+    flops: float  # the peak for dense bfloat16, a second
+    float32_flops: float
+    float8_flops: float
+    memory_bytes: float
+    memory_bandwidth: float  # in bytes a second, as all bandwidths are
+    link_bandwidth: float  # inside a host, or of each link of a torus
+    network_bandwidth: float  # between hosts
+    ranks_per_host: int
+    torus_dims: int  # 0 for hosts on a network
+    product_efficiency: float  # the attainable share of a peak, as all efficiencies are
+    attention_efficiency: float
+    memory_efficiency: float
+    link_efficiency: float
+    network_efficiency: float
+    sharp_speedup: float  # of an all-reduce that the switch of one host adds up
+    speedups: tuple[tuple[str, float], ...]  # of kinds of collective, over the links' bandwidth
+    op_latency: float  # in seconds, as all latencies are
+    call_latency: float  # of starting a collective
+    link_latency: float  # of one hop
+    network_latency: float
+    overlaps: bool  # whether collectives can run beside compute
+
+    def __init__(self, preset: "str | Hardware" = "h100", /, **changes: Any) -> None:
+        if isinstance(preset, Hardware):
+            values = dict(vars(preset))
+        elif isinstance(preset, str) and preset.lower() in PRESETS:
+            values = {"name": preset.lower(), **PRESETS[preset.lower()]}
+        else:
+            raise unknown("hardware", preset, PRESETS)
+        for name, value in changes.items():
+            if name not in values:
+                raise unknown("field of Hardware", name, values)
+            values[name] = _checked(name, value)
+        vars(self).update(values)
+
+    @classmethod
+    def fit(cls, cluster: RunningRanks, preset: "str | Hardware" = "h100") -> Self:
+        """Time products, copies and collectives on a running `Cluster`. It takes some seconds.
+
+        `preset` gives what cannot be measured there, such as the network of a single host.
+        """
+        if not callable(getattr(cluster, "run", None)):
+            raise InputError(f"Hardware.fit takes a running sv.Cluster, not {cluster!r}.")
+        hardware = cls(preset)
+        rates, timings = measure(cluster, hardware.flops)
+        name = f"hardware fitted to {counted(cluster.size, f'{cluster.backend} rank')}"
+        return cls(hardware, name=name, torus_dims=0, **rates)._with_links(timings)
+
+    @classmethod
+    def from_nccl_tests(
+        cls,
+        *tables: str | os.PathLike[str],
+        preset: "str | Hardware" = "h100",
+        kind: str | None = None,
+    ) -> Self:
+        """`preset` with the links that nccl-tests measured. A table is a file, or its text.
+
+        `kind` is the collective, for a table that does not name its own.
+        """
+        if not tables:
+            raise InputError("Pass what nccl-tests printed: one or more files, or their text.")
+        hardware = cls(preset)
+        timings = [timing for table in tables for timing in read_timings(table, kind)]
+        changes: dict[str, Any] = {"name": f"{hardware} with links from nccl-tests"}
+        return cls(hardware, torus_dims=0, **changes)._with_links(timings)
+
+    def peak_flops(self, dtype: str) -> float:
+        """For products of this dtype, which may be "tfloat32"."""
+        if dtype in _WIDE_DTYPES:
+            return self.float32_flops
+        if dtype == "tfloat32":
+            return max(self.flops / 2, self.float32_flops)
+        return self.float8_flops if dtype.startswith(("float8", "int8")) else self.flops
+
+    def crosses_hosts(self, ranks: Sequence[int]) -> bool:
+        return not self.torus_dims and Spread.of(ranks, self.ranks_per_host).hosts > 1
+
+    def collective_seconds(
+        self, kind: str, ranks: Sequence[int], tile_bytes: float, world_size: int | None = None
+    ) -> float:
+        """A latency, plus the bytes over the slowest link that the group crosses.
+
+        Each of `ranks` passes `tile_bytes`; for a scatter that is one rank's piece. On a torus, a
+        group gets the share of the dims that it has of the `world_size`.
+        """
+        if kind not in set(Kind):
+            raise unknown("collective", kind, Kind)
+        if len(ranks) < 2:
+            return 0.0
+        spread = Spread.of(ranks, self.ranks_per_host)
+        if self.torus_dims:
+            share = math.log(spread.size, max(world_size or 0, spread.size))
+            dims = max(1, min(round(self.torus_dims * share), int(math.log2(spread.size))))
+            route = torus_route(kind, spread.size, dims, tile_bytes)
+        else:
+            route = switched_route(kind, spread, tile_bytes)
+        return self._latency(route) + self._transfer(kind, spread, route)
+
+    def _latency(self, route: Route) -> float:
+        hops = route.link_hops * self.link_latency + route.network_hops * self.network_latency
+        return self.call_latency + hops
+
+    def _transfer(self, kind: str, spread: Spread, route: Route) -> float:
+        inside = route.link_bytes / (self.link_bandwidth * self.link_efficiency)
+        between = route.network_bytes / (self.network_bandwidth * self.network_efficiency)
+        if kind == Kind.ALL_REDUCE and spread.hosts == 1 and spread.size >= _SHARP_RANKS:
+            inside /= self.sharp_speedup
+        return max(inside, between) / dict(self.speedups).get(kind, 1.0)
+
+    def _with_links(self, timings: Sequence[Timing]) -> Self:
+        """The links that explain these timings: first those inside a host, then the network."""
+        hardware = self
+        for is_network in (False, True):
+            chosen = [one for one in timings if (one.spread.hosts > 1) == is_network]
+            if chosen:
+                hardware = type(self)(hardware, **hardware._link_changes(chosen, is_network))
+        return hardware
+
+    def _link_changes(self, timings: Sequence[Timing], is_network: bool) -> dict[str, Any]:
+        speeds, latencies, link_rates = {}, [], []
+        for one in timings:
+            latency, seconds_a_byte = one.line()
+            route = switched_route(one.kind, one.spread, 1)
+            if is_network:
+                gain = dict(self.speedups).get(one.kind, 1.0)
+                speeds[one.kind] = route.network_bytes / seconds_a_byte / gain
+                link_rates.append(route.link_bytes / seconds_a_byte / gain)
+                rest = latency - self._latency(route._replace(network_hops=0))
+                latencies.append(max(rest, 0) / route.network_hops)
+            else:
+                speeds[one.kind] = self._transfer(one.kind, one.spread, route) / seconds_a_byte
+                speeds[one.kind] *= dict(self.speedups).get(one.kind, 1.0)
+                latencies.append(latency / self._latency(route))
+        speed, latency = median(speeds.values()), median(latencies)
+        if is_network:
+            return {
+                "ranks_per_host": max(one.ranks_per_host for one in timings),
+                "network_bandwidth": speed,
+                "network_efficiency": 1.0,
+                "network_latency": latency,
+                # What crossed the network crossed the links too, so they are at least that fast.
+                "link_bandwidth": max(self.link_bandwidth, max(link_rates) / self.link_efficiency),
+            }
+        return {
+            "ranks_per_host": max(self.ranks_per_host, *(one.spread.size for one in timings)),
+            "link_bandwidth": self.link_bandwidth * self.link_efficiency * speed,
+            "link_efficiency": 1.0,
+            "speedups": {kind: one / speed for kind, one in speeds.items() if one != speed},
+            "call_latency": self.call_latency * latency,
+            "link_latency": self.link_latency * latency,
+        }
+
+    def __str__(self) -> str:
+        preset = PRESETS.get(self.name, {})
+        changed = [name for name, value in preset.items() if getattr(self, name) != value]
+        words = ", ".join(f"{name} {_in_words(name, getattr(self, name))}" for name in changed)
+        return f"{self.name} ({words})" if changed else self.name
+
+    def __repr__(self) -> str:
+        rows = (
+            f"  {one.name}: {_in_words(one.name, vars(self)[one.name])}" for one in fields(self)
+        )
+        return "\n".join([f"Hardware: {self}", *list(rows)[1:]])
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name == "name":
+        if not isinstance(value, str) or not value.strip():
+            raise InputError(f"name must be some text, not {value!r}.")
+        return value
+    if name == "overlaps":
+        return checks.flag(name, value)
+    if name in ("ranks_per_host", "torus_dims"):
+        return checks.whole(name, value, 0 if name == "torus_dims" else 1)
+    if name == "speedups":
+        if not isinstance(value, Mapping | tuple):
+            raise InputError(
+                f"speedups must be a dict such as {{'all_reduce': 1.2}}, not {value!r}."
+            )
+        for kind in dict(value).keys() - set(Kind):
+            raise unknown("collective", kind, Kind)
+        return tuple(sorted((str(kind), _checked(kind, one)) for kind, one in dict(value).items()))
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    is_number = is_real and math.isfinite(value)
+    if name.endswith("efficiency"):
+        is_valid, wanted = is_number and 0 < value <= 1, "a share above 0 and at most 1"
+    elif name.endswith("latency"):
+        is_valid, wanted = is_number and 0 <= value <= 1, "a number of seconds from 0 to 1"
+    elif name.endswith(("flops", "bytes", "bandwidth")):
+        # 80 for 80 GB would otherwise give a confident answer that is a billion times off.
+        unit = {"flops": "FLOPs a second", "bytes": "bytes"}.get(name[-5:], "bytes a second")
+        is_valid, wanted = is_number and value >= 1e4, f"in {unit}, such as 80e9"
+    else:
+        is_valid, wanted = is_number and value > 0, "a number above 0"
+    if not is_valid:
+        raise InputError(f"{name} must be {wanted}, not {value!r}.")
+    return float(value)
+
+
+def _in_words(name: str, value: Any) -> str:
+    if name.endswith("flops"):
+        return f"{value / 1e12:,.4g} TFLOP/s"
+    if name.endswith(("bytes", "bandwidth")):
+        return byte_size(value) + ("/s" if name.endswith("bandwidth") else "")
+    if name.endswith("latency"):
+        return f"{value * 1e6:,.4g} µs"
+    if name == "speedups":
+        return ", ".join(f"{kind} {speedup:.3g}" for kind, speedup in value) or "none"
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,146 @@
+import dataclasses
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardviz as sv
+from shardviz.comm.hardware import PRESETS
+from shardviz.comm.kinds import Kind
+from shardviz.report.facts import from_json, to_json
+
+H100 = sv.Hardware("h100")
+LARGE = 2**36
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "bus_bytes", "bandwidth"),
+    [
+        ("all_gather", range(8), 7, 370e9),
+        ("all_reduce", range(8), 2 * 7 / 8, 480e9),
+        ("all_reduce", range(2), 1, 370e9),
+        ("reduce_scatter", range(0, 64, 8), 7 / 8, 47e9),
+        ("all_gather", range(0, 32, 4), 7, 2 * 47e9),
+        ("all_reduce", range(64), 2 * 63 / 64, 370e9),
+        ("all_to_all", range(16), 8 / 16, 47e9),
+        ("send", (7, 8), 1, 47e9),
+        ("send", (6, 7), 1, 370e9),
+    ],
+)
+def test_large_collectives_reach_what_nccl_expects_of_h100s(kind, ranks, bus_bytes, bandwidth):
+    seconds = H100.collective_seconds(kind, ranks, LARGE)
+    assert bus_bytes * LARGE / seconds == pytest.approx(bandwidth, rel=0.01)
+
+
+def test_a_group_gets_its_share_of_a_torus():
+    tpu = sv.Hardware("tpu-v5e", link_efficiency=1)
+    one_dim = tpu.collective_seconds("all_gather", range(16), LARGE, 256)
+    both = tpu.collective_seconds("all_gather", range(256), LARGE, 256)
+    assert one_dim == pytest.approx(15 * LARGE / 100e9, rel=1e-3)
+    assert both == pytest.approx(255 * LARGE / 200e9, rel=1e-3)
+
+
+@given(
+    st.sampled_from(list(PRESETS)),
+    st.sampled_from(list(Kind)),
+    st.lists(st.integers(0, 63), min_size=2, max_size=20, unique=True),
+    st.integers(0, 2**32),
+)
+def test_more_bytes_never_take_less_time(preset, kind, ranks, tile_bytes):
+    less, more = (
+        sv.Hardware(preset).collective_seconds(kind, ranks, size, 64)
+        for size in (tile_bytes, 2 * tile_bytes)
+    )
+    assert 0 < less <= more
+
+
+def test_hardware_is_a_value_that_names_its_changes():
+    changed = sv.Hardware("H100", memory_bandwidth=2.4e12, speedups={"all_gather": 2})
+    assert str(changed) == "h100 (memory_bandwidth 2.4 TB/s, speedups all_gather 2)"
+    assert (
+        changed == from_json(to_json(changed), sv.Hardware) == pickle.loads(pickle.dumps(changed))
+    )
+    assert len({H100, sv.Hardware(H100), changed}) == 2
+    assert str(dataclasses.replace(H100, ranks_per_host=4)) == "h100 (ranks_per_host 4)"
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "words"),
+    [
+        ("h10", {}, "Did you mean 'h100'"),
+        (None, {}, "Unknown hardware None"),
+        ("h100", {"memory": 1e9}, "memory_bytes"),
+        ("h100", {"memory_bytes": 80}, "in bytes, such as 80e9"),
+        ("h100", {"flops": float("nan")}, "FLOPs a second"),
+        ("h100", {"link_efficiency": 82}, "at most 1"),
+        ("h100", {"ranks_per_host": 0}, "whole number"),
+        ("h100", {"speedups": {"allreduce": 2}}, "all_reduce"),
+    ],
+)
+def test_bad_hardware_is_refused(preset, changes, words):
+    with pytest.raises(sv.InputError, match=words):
+        sv.Hardware(preset, **changes)
+
+
+def table(program, hosts, factor, bus_rate, latency=30e-6, columns="     sum      -1", named=True):
+    """What nccl-tests prints for 8 ranks a host, if its bus bandwidth tends to `bus_rate`."""
+    lines = [f"# Collective test starting: {program}_perf"] if named else []
+    lines += [
+        "# nThread 1 nGpus 1 minBytes 8 maxBytes 8589934592 step: 2(factor)",
+        "# Using devices",
+    ]
+    lines += [
+        f"#  Rank {rank:2} Group  0 Pid  {4100 + rank} on node-{rank // 8} device  {rank % 8}"
+        for rank in range(8 * hosts)
+    ]
+    lines.append("#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw")
+    for size in (2**power for power in range(10, 34)):
+        seconds = latency + size * factor / bus_rate
+        rate = size / seconds / 1e9
+        digits = 0 if seconds > 0.01 else 2
+        half = f"{seconds * 1e6:9.{digits}f} {rate:7.2f} {rate * factor:7.2f}      0"
+        lines.append(f"{size:12} {size // 4:12}     float{columns} {half} {half}")
+    return "\n".join([*lines, "# Avg bus bandwidth    : 120.5", ""])
+
+
+@pytest.mark.parametrize("columns", ["     sum      -1", "     sum", ""])
+def test_nccl_tests_times_come_back(columns, tmp_path):
+    (tmp_path / "two.txt").write_text(table("all_gather", 2, 15 / 16, 90e9, 80e-6), "utf-16")
+    reduced = table("all_reduce", 1, 14 / 8, 300e9, columns=columns, named=False)
+    both = reduced + table("all_gather", 1, 7 / 8, 200e9, 20e-6)
+    hardware = sv.Hardware.from_nccl_tests(both, tmp_path / "two.txt", preset="h200")
+    for kind, ranks, tile, expected in [
+        ("all_reduce", 8, 2**32, 2**32 * 14 / 8 / 300e9),
+        ("all_gather", 8, 2**29, 2**29 * 7 / 200e9),
+        ("all_gather", 16, 2**29, 2**29 * 15 / 90e9),
+        ("all_gather", 16, 8, 80e-6),
+    ]:
+        seconds = hardware.collective_seconds(kind, range(ranks), tile)
+        assert seconds == pytest.approx(expected, rel=0.01)
+    assert (hardware.memory_bytes, str(hardware)) == (141e9, "h200 with links from nccl-tests")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("missing.txt", "There is no file"),
+        ("some\nwords", "has no rows"),
+        (table("all_gather", 1, 7 / 8, 2e11, named=False), "kind='all_gather'"),
+        (table("all_gather", 0, 1, 2e11), "fewer than 2 ranks"),
+        (table("all_gather", 1, 1, 2e11).split("  1048576")[0], "too little"),
+    ],
+    ids=range(5),
+)
+def test_a_table_that_cannot_tell_is_refused(text, words):
+    with pytest.raises(sv.InputError, match=words):
+        sv.Hardware.from_nccl_tests(text)
+
+
+def test_fitting_to_real_ranks():
+    with sv.Cluster(2) as cluster:
+        hardware = sv.Hardware.fit(cluster)
+    assert str(hardware) == "hardware fitted to 2 gloo ranks"
+    assert 1e8 < hardware.flops < 2e13 and not hardware.overlaps
+    assert 1e-4 < hardware.collective_seconds("all_reduce", range(2), 2**24) < 10
+    assert hardware.network_bandwidth == H100.network_bandwidth
