@@ -49,7 +49,7 @@ class Timing:
         >>> Timing("send", Spread(2, 1, 2), [0, 8, 1000], [2.0, 3.0, 502.0]).line()
         (2.0, 0.5)
         """
-        first, last = np.argmin(self.tile_bytes), np.argmax(self.tile_bytes)
+        first, last = int(np.argmin(self.tile_bytes)), int(np.argmax(self.tile_bytes))
         # A first call is often slow, and no size is truly quicker than the smallest.
         quickest, largest = min(self.seconds), self.tile_bytes[last]
         slope = (self.seconds[last] - quickest) / (largest - self.tile_bytes[first])
