@@ -10,7 +10,7 @@ IdColumn(values=array([-1]), lengths=array([0, 1]), missing=1, unsigned=True)
 - `inputs` opens what a user passes, with the options of `file` and within `limits`.
 - `formats/` turns each kind of input into chunks of raw cells; `encoding` turns bytes into text.
 - `names` matches column names, and `inference` tells each column's type from its first rows.
-- `ids` turns cells into ids; `parsing` does so for those written as text.
+- `ids` turns cells into ids; `parsing` does so for those written as text; `times` reads times.
 - `rows` splits the rows into ranks' shares and streams them.
 - `output` replaces a file in one step; `export` writes CSV that is safe in a spreadsheet.
 

@@ -10,9 +10,10 @@ import pyarrow as pa
 from shardviz.errors import InputError
 from shardviz.io import names
 from shardviz.io.formats.source import Chunk, Source
-from shardviz.io.ids import IdColumn, convert, join
+from shardviz.io.ids import IdColumn, convert, join, to_arrow
 from shardviz.io.inference import ColumnType, id_columns, infer_type
 from shardviz.io.parsing import BadId
+from shardviz.io.times import TIME_KINDS, read_times, time_kind
 
 
 @dataclass(frozen=True)
@@ -89,9 +90,31 @@ class Rows:
         source = self._shares[0].source
         if source.type(self._own_name(source, name)) != pa.bool_():
             return self
+        return self.read_as(name, "text")
+
+    def is_zero_padded(self, name: str) -> bool:
+        """Whether a text file's column starts with ids such as 007, of no stated kind."""
+        source = self._shares[0].source
+        if source.typed or source.options.ids is not None:
+            return False
+        cells = source.sample(self._own_name(source, name)).drop_null().to_pylist()
+        return any(str(cell).isdigit() and str(cell)[:-1].startswith("0") for cell in cells)
+
+    def time_kind(self, name: str) -> str:
+        """What the column's times are, of `times.TIME_KINDS`."""
+        source = self._shares[0].source
+        try:
+            return time_kind(source.sample(self._own_name(source, name)))
+        except BadId as bad:
+            problem = "is unlike the other times, so they cannot be ordered. Give all one type"
+            raise BadId(bad.value, problem).at(f"{self.name}, column {name!r}") from None
+
+    def read_as(self, name: str, kind: str) -> Self:
+        """Read the column as "text", or as times of a `time_kind`, which may give float64."""
         column = self._column(name)
-        text = replace(column, id_format=replace(column.id_format, kind="text"), dtype="string")
-        return replace(self, _types={**self._types, name: text})
+        id_format = replace(column.id_format, kind=kind, listed=False)
+        column = replace(column, id_format=id_format, dtype="string" if kind == "text" else "int64")
+        return replace(self, _types={**self._types, name: column})
 
     def part(self, index: int, parts: int) -> Self:
         """A rank's share: rows `count * index // parts` up to `count * (index + 1) // parts`."""
@@ -136,6 +159,8 @@ class Rows:
     def _ids(self, name: str, cells: object, chunk: Chunk) -> IdColumn:
         column = self._column(name)
         try:
+            if column.id_format.kind in TIME_KINDS:
+                return IdColumn(read_times(to_arrow(cells), column.id_format))
             ids = convert(cells, column.id_format)
         except BadId as bad:
             raise bad.at(f"{chunk.place(bad.row)}, column {name!r}") from None
