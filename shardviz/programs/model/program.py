@@ -103,6 +103,16 @@ class UnevenSplit:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Role:
+    """A PyTorch rank that was traced, and the ranks that do as it does, such as a stage's."""
+
+    rank: int
+    ranks: Sequence[int]  # with itself; on real ranks, no other
+    observed: Mapping[str, Any]  # each observer's result
+    rows: Mapping[int, int]  # from the number of a call to its index in `Program.collectives`
+
+
+@dataclass(frozen=True, kw_only=True)
 class Program:
     """All of the above for one program."""
 
@@ -112,6 +122,7 @@ class Program:
     ops: Sequence[Op] = ()
     edges: Sequence[Edge] = ()
     parameters: Sequence[Parameter] = ()
+    roles: Sequence[Role] = ()
     round_trips: Sequence[RoundTrip] = ()
     uneven_splits: Sequence[UnevenSplit] = ()
     findings: Sequence[Finding] = ()  # those that only this framework has
