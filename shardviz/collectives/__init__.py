@@ -17,6 +17,7 @@ The names outside `__all__` are for the code that shardviz itself runs on ranks.
 from shardviz.collectives.failures import together as together
 from shardviz.collectives.gather import all_gather, broadcast
 from shardviz.collectives.groups import group_device as group_device
+from shardviz.collectives.groups import own_gpu as own_gpu
 from shardviz.collectives.groups import rank_and_size as rank_and_size
 from shardviz.collectives.groups import use_device as use_device
 from shardviz.collectives.reduction import all_reduce

@@ -19,8 +19,7 @@ import numpy as np
 import torch
 
 from shardviz.collectives.groups import CPU, current_gpu
-from shardviz.collectives.tensors import as_bytes, from_bytes, is_dense
-from shardviz.collectives.transport import allocate
+from shardviz.collectives.tensors import allocate, as_bytes, from_bytes, is_dense
 from shardviz.errors import InputError
 
 ALIGNMENT = 16  # the widest dtype, complex128

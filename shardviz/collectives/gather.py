@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from shardviz.collectives.codec import Message, decode, encode
-from shardviz.collectives.groups import CPU, Group, rank_and_size, wire_device
+from shardviz.collectives.groups import CPU, Group, own_gpu, rank_and_size, wire_device
 from shardviz.collectives.transport import gather_bytes, gather_equal
 from shardviz.errors import InputError
 from shardviz.text import name_ranks
@@ -36,7 +36,8 @@ def all_gather(value: Any, group: Group = None, *, allow_pickle: bool = False) -
     rank, which lets each rank run code on the others.
     """
     call = f"all_gather(allow_pickle={bool(allow_pickle)})"
-    return gather_values(call, lambda: value, group, allow_pickle)
+    with own_gpu(group, value):
+        return gather_values(call, lambda: value, group, allow_pickle)
 
 
 def broadcast(
@@ -58,7 +59,8 @@ def broadcast(
         return value if rank == src else ""  # an empty string takes no bytes
 
     call = f"broadcast(src={src}, allow_pickle={bool(allow_pickle)})"
-    return gather_values(call, contribution, group, allow_pickle)[src]
+    with own_gpu(group, value):
+        return gather_values(call, contribution, group, allow_pickle)[src]
 
 
 def gather_values(

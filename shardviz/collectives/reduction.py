@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 from shardviz.collectives.gather import gather_values
-from shardviz.collectives.groups import Group, rank_and_size, wire_device
+from shardviz.collectives.groups import Group, own_gpu, rank_and_size, wire_device
 from shardviz.collectives.tensors import is_dense
 from shardviz.collectives.transport import NATIVE_DTYPES
 from shardviz.errors import InputError, unknown
+from shardviz.text import name_ranks
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ def all_reduce(value: Any, op: str = "sum", group: Group = None) -> Any:
     dtype on every rank. Tensors keep their dtype, so a sum of bools is their "or". The input is
     never changed.
     """
+    with own_gpu(group, value):
+        return _all_reduce(value, op, group)
+
+
+def _all_reduce(value: Any, op: str, group: Group) -> Any:
     name = str(op).lower()
     native = is_dense(value) and _is_native(value.dtype, name) and rank_and_size(group)[1] > 1
 
@@ -120,7 +126,26 @@ def combine(values: Sequence[Any], op: Reduction) -> Any:
         raise InputError("Complex numbers have no min or max. Reduce their abs() instead.")
     if isinstance(first, torch.Tensor):
         return _combine_tensors([value.to(first.device) for value in values], op)
-    return reduce(op.of_arrays if isinstance(first, np.ndarray) else op.of_numbers, values)
+    if isinstance(first, np.ndarray):
+        return reduce(op.of_arrays, values)
+    return _combine_numbers(values, op)
+
+
+def _combine_numbers(numbers: Sequence[Any], op: Reduction) -> Any:
+    holders: dict[str, list[int]] = {}
+    for rank, number in enumerate(numbers):
+        holders.setdefault(type(number).__name__, []).append(rank)
+    if len(set(map(type, numbers))) > 1:
+        # numpy would round an int64 with a uint64 to a float, and a float to a float32.
+        numbers = [one.item() if isinstance(one, np.generic) else one for one in numbers]
+    try:
+        return reduce(op.of_numbers, numbers)
+    except (TypeError, ArithmeticError) as error:
+        held = ", ".join(f"{name} on {name_ranks(ranks)}" for name, ranks in holders.items())
+        raise InputError(
+            f"Cannot reduce these numbers ({held}): {error}. Convert them to one type, such as "
+            "float, on every rank."
+        ) from None
 
 
 def _is_complex(value: Any) -> bool:

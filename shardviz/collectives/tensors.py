@@ -1,11 +1,17 @@
 """Tensors as bytes, and back, for collectives and for a cluster's calls. Neither way copies."""
 
+import ctypes
+import mmap
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardviz.collectives.groups import CPU, rank_device
+
+HUGE_PAGES_FROM = 1 << 22
 
 
 def is_dense(value: Any) -> bool:
@@ -24,15 +30,47 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
-def from_bytes(
-    data: torch.Tensor | pickle.PickleBuffer, dtype: torch.dtype, shape: tuple[int, ...]
-) -> torch.Tensor:
+def from_bytes(data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     """The tensor whose `as_bytes` is `data`, on top of that same memory."""
-    if 0 in shape:  # torch refuses to read an empty buffer
-        return torch.empty(shape, dtype=dtype)
-    if isinstance(data, torch.Tensor):
-        return data.view(dtype).view(shape)
-    return torch.frombuffer(data, dtype=dtype).view(shape).detach()
+    return data.new_empty(shape, dtype=dtype) if 0 in shape else data.view(dtype).view(shape)
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, in memory that is quick to fill."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if device.type == "cpu":
+        _ask_for_huge_pages(tensor.untyped_storage())
+    return tensor
+
+
+def _ask_for_huge_pages(storage: torch.UntypedStorage) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE") and storage.nbytes() >= HUGE_PAGES_FROM:
+        skipped = -storage.data_ptr() % mmap.PAGESIZE
+        start, size = storage.data_ptr() + skipped, storage.nbytes() - skipped
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+
+
+class _LentMemory:
+    """Torch's memory as numpy reads it. `Tensor.numpy()` would forbid resizing it ever after."""
+
+    def __init__(self, storage: torch.UntypedStorage, start: int, size: int) -> None:
+        self.storage = storage
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (storage.data_ptr() + start, False),
+        }
+
+
+def receiving_buffer(size: int) -> np.ndarray:
+    """Bytes for a socket to fill. A tensor that arrives in them takes them over, with no copy."""
+    try:
+        storage = torch.UntypedStorage(size, device=CPU)
+    except RuntimeError as error:
+        raise MemoryError(str(error)) from None
+    _ask_for_huge_pages(storage)
+    return np.asarray(_LentMemory(storage, 0, size))
 
 
 def reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -41,7 +79,13 @@ def reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
     Torch's pickling copies the whole storage behind a view. A tensor that was on a GPU arrives on
     the receiving rank's device, and on the CPU of a process that is no rank.
     """
-    data: Any = as_bytes(tensor.detach().cpu()).numpy()
+    flat = as_bytes(tensor.detach().cpu())
+    data: Any = b""
+    if len(flat):
+        storage = flat.untyped_storage()
+        if not storage.nbytes():  # as FSDP leaves a parameter between its uses
+            raise pickle.PicklingError("a tensor's storage has been freed")
+        data = np.asarray(_LentMemory(storage, int(flat.storage_offset()), len(flat)))
     form = tensor.dtype, tuple(tensor.shape), tensor.requires_grad, tensor.is_cuda
     return _rebuild, (pickle.PickleBuffer(data), *form)
 
@@ -49,5 +93,17 @@ def reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _rebuild(
     data: Any, dtype: torch.dtype, shape: tuple[int, ...], requires_grad: bool, was_on_gpu: bool
 ) -> torch.Tensor:
-    tensor = from_bytes(data, dtype, shape).to(rank_device() if was_on_gpu else CPU)
-    return tensor.requires_grad_(requires_grad)
+    tensor = torch.empty(0, dtype=dtype, device=CPU)
+    if 0 in shape:
+        tensor.resize_(shape)
+    else:
+        tensor.set_(_storage_of(data), 0, shape)
+    return tensor.to(rank_device() if was_on_gpu else CPU).requires_grad_(requires_grad)
+
+
+def _storage_of(data: Any) -> Any:
+    """A storage that torch owns, and so can resize."""
+    if not isinstance(getattr(data, "base", None), _LentMemory):
+        arrived, data = data, receiving_buffer(memoryview(data).nbytes)
+        data[:] = np.frombuffer(arrived, np.uint8)
+    return data.base.storage

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shardviz.collectives.groups import Group, rank_and_size, wire_device
-from shardviz.collectives.tensors import as_bytes
+from shardviz.collectives.groups import Group, own_gpu, rank_and_size, wire_device
+from shardviz.collectives.tensors import allocate, as_bytes
 
 # What gloo and NCCL both take. Other dtypes travel as bytes.
 NATIVE_DTYPES = frozenset(
@@ -17,17 +17,8 @@ NATIVE_DTYPES = frozenset(
 )
 # Up to this many bytes from each rank, one padded collective beats one broadcast for each.
 MOST_PADDED = 1 << 16
-HUGE_PAGES_FROM = 1 << 22
 
 Counts = Sequence[int] | np.ndarray | torch.Tensor
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """`torch.empty`, but large host buffers come from numpy, whose huge pages fill faster."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < HUGE_PAGES_FROM:
-        return torch.empty(shape, dtype=dtype, device=device)
-    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(*shape)
 
 
 def gather_equal(data: torch.Tensor, group: Group, size: int) -> torch.Tensor:
@@ -75,7 +66,8 @@ def exchange(
     sent = _as_list(send_counts)
     if rank_and_size(group)[1] == 1:
         return tensor, sent
-    received = _swap_counts(sent, group) if recv_counts is None else _as_list(recv_counts)
+    with own_gpu(group, tensor):
+        received = _swap_counts(sent, group) if recv_counts is None else _as_list(recv_counts)
     source = tensor.detach().to(wire_device(group, tensor.device)).contiguous()
     target = allocate((sum(received), *source.shape[1:]), source.dtype, source.device)
     if source.dtype in NATIVE_DTYPES:

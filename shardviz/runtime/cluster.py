@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import ipywidgets
 
     from shardviz.runtime.driver.status import Status
+
+_REDRAW = 0.5  # seconds between a live view's looks at the ranks
 
 
 class Cluster:
@@ -92,9 +94,9 @@ class Cluster:
     def _open(self, pool: RankPool, device: str) -> None:
         self._coordinator = Coordinator(pool, device)
         self._turn = threading.RLock()
+        self._looking = threading.RLock()  # so that one look is not taken for a call by another
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _close, pool, self._owner)
-        self._has_variables = False
 
     @property
     def size(self) -> int:
@@ -163,7 +165,6 @@ class Cluster:
             self._check_count(len(value), f"The PerRank {name!r} has")
         own = [{name: value[rank] for name, value in per_rank.items()} for rank in range(self.size)]
         shared = {name: value for name, value in values.items() if name not in per_rank}
-        self._has_variables = True
         self._call(cells.assign, own, (shared,), "Sending")
 
     def fetch(self, name: str, /) -> list[Any]:
@@ -185,7 +186,7 @@ class Cluster:
         with self._open_turn():
             try:
                 return self._coordinator.call(requests, self.timeout, label, own_code=own_code)
-            except ShardvizError as error:
+            except (ShardvizError, KeyboardInterrupt) as error:
                 raise error.with_traceback(None) from error.__cause__  # our frames explain nothing
 
     def _requests(
@@ -224,18 +225,43 @@ class Cluster:
         """A report of each rank's host, device, memory and state. It never waits for a call."""
         from shardviz.runtime.driver.status import read_status
 
-        is_idle = not self.closed and self._turn.acquire(blocking=False)
-        try:
+        with self._glance() as is_idle:
             return read_status(
                 self._coordinator, self.status, is_closed=self.closed, is_idle=is_idle
             )
-        finally:
-            if is_idle:
-                self._turn.release()
+
+    def _states(self) -> list[str]:
+        """Each rank's state, which costs far less than a status."""
+        from shardviz.runtime.driver.status import read_states
+
+        with self._glance() as is_idle:
+            return read_states(self._coordinator, is_closed=self.closed, is_idle=is_idle)
+
+    @contextlib.contextmanager
+    def _glance(self) -> Iterator[bool]:
+        """Take the turn if it is free, and say whether it was."""
+        with self._looking:
+            is_idle = not self.closed and self._turn.acquire(blocking=False)
+            try:
+                yield is_idle
+            finally:
+                if is_idle:
+                    self._turn.release()
 
     def widget(self) -> "ipywidgets.VBox":
-        """The view of `status()`, with a rank selector."""
-        return self.status().widget()
+        """The view of `status()`, with a rank selector, redrawn when a rank's state changes."""
+        board = self.status().widget()
+        threading.Thread(target=self._keep_current, args=(board,), daemon=True).start()
+        return board
+
+    def _keep_current(self, board: Any) -> None:
+        shown = None
+        while board.comm is not None and shown != ["closed"] * self.size:
+            shown = board.reports[0].ranks["state"].tolist()
+            time.sleep(_REDRAW)
+            if board.comm is not None and self._states() != shown:
+                (pane,) = board._panes
+                pane.show(pane.scene.rerun({}))
 
     def __enter__(self) -> Self:
         return self
@@ -269,7 +295,7 @@ def _close(pool: RankPool, owner: int) -> None:
         pool.close()
 
 
-# The local cluster that `ranks=<int>` uses. Only the latest is kept.
+# The local cluster that `ranks=<int>` uses. Only the latest is kept. `%%ranks` has its own.
 _kept: Cluster | None = None
 _kept_turn = threading.RLock()
 
@@ -281,19 +307,9 @@ def kept_cluster(size: int) -> Iterator[Cluster]:
     with _kept_turn:
         if _kept is None or _kept.closed or _kept.size != size:
             if _kept is not None:
-                _retire(_kept, size)
+                _kept.close()
             _kept = Cluster(size)
         yield _kept
-
-
-def _retire(cluster: Cluster, size: int) -> None:
-    if cluster._has_variables and not cluster.closed:
-        print(
-            f"shardviz: {size} ranks replace the {cluster.size} that were kept, so their state is "
-            "gone. To keep variables, give %%ranks a Cluster of your own.",
-            file=sys.stderr,
-        )
-    cluster.close()
 
 
 def _forget_kept() -> None:

@@ -101,9 +101,15 @@ class _JobTeam(Team):
 
     in_job = True
 
-    def __init__(self, group: "ProcessGroup") -> None:
+    def __init__(self, group: "ProcessGroup", inputs: Sequence[Any]) -> None:
+        from shardviz.collectives import groups
+
         self.size = group.size()
         self._group = group
+        own = [
+            data.items[group.rank() :][:1] if isinstance(data, PerRank) else data for data in inputs
+        ]
+        self._gpu = groups.gpu_holding(own, depth=4)
 
     def deal(self, data: Any, part: Callable[[Any, int, int], Any]) -> list[Any]:
         """One share only: this rank's own."""
@@ -112,6 +118,11 @@ class _JobTeam(Team):
     def run(self, fn: Work, shares: Shares, *args: Any, label: str = "Running") -> list[Any]:
         from shardviz import collectives
 
+        with collectives.own_gpu(self._group, self._gpu):
+            result = self._run_here(fn, shares, args, label)
+            return collectives.all_gather(result, self._group, allow_pickle=True)
+
+    def _run_here(self, fn: Work, shares: Shares, args: tuple[Any, ...], label: str) -> Any:
         own = [] if shares is None else [shares[self._group.rank() if len(shares) > 1 else 0]]
         bar = working(label) if self._group.rank() == 0 else contextlib.nullcontext()
         refusal = None
@@ -124,13 +135,13 @@ class _JobTeam(Team):
         with self.checking():
             if refusal is not None:
                 raise refusal
-        return collectives.all_gather(result, self._group, allow_pickle=True)
+        return result
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
         from shardviz import collectives
 
-        with collectives.together(self._group):
+        with collectives.together(self._group, self._gpu):
             yield
 
     def _backend_and_device(self) -> tuple[str, str]:
@@ -166,7 +177,7 @@ def team_for(ranks: Ranks, *inputs: Any, default: int = 4) -> Team:
     counts = [len(data) for data in inputs if isinstance(data, PerRank)]
     if ranks is None:
         ranks = counts[0] if counts else default
-    team = _team(ranks)
+    team = _team(ranks, inputs)
     for count in counts:
         if count != team.size:
             raise InputError(
@@ -176,12 +187,12 @@ def team_for(ranks: Ranks, *inputs: Any, default: int = 4) -> Team:
     return team
 
 
-def _team(ranks: Any) -> Team:
+def _team(ranks: Any, inputs: Sequence[Any]) -> Team:
     if isinstance(ranks, Cluster):
         return _ClusterTeam(ranks.size, ranks)
     dist = sys.modules.get("torch.distributed")
     if dist is not None and isinstance(ranks, dist.ProcessGroup):
-        return _JobTeam(ranks)
+        return _JobTeam(ranks, inputs)
     if not isinstance(ranks, numbers.Integral):
         raise InputError(
             f"ranks={ranks!r} does not say who does the work. Give a number of local ranks, "

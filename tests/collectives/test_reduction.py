@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shardviz.collectives import all_gather, all_reduce
 from shardviz.collectives.reduction import OPS, combine
 from shardviz.collectives.transport import NATIVE_DTYPES
-from tests.collectives.values import DTYPES, exactly
+from tests.collectives.values import DTYPES, exactly, refusal
 
 TRUE = {"sum": sum, "min": min, "max": max, "product": math.prod}
 SMALL = [[1, 2, 0, 3], [2, 2, 1, 1], [1, 2, 3, 1], [4, 2, 0, 1]]  # exact in float8, too
@@ -72,6 +72,24 @@ def test_numbers_keep_their_type_and_precision(cluster, op, numbers):
     assert exactly(cluster.map(lambda n: all_reduce(n, op), numbers)) == exactly(
         [TRUE[op](numbers)] * 4
     )
+
+
+@pytest.mark.parametrize(
+    ("numbers", "total"),
+    [
+        ([np.uint64(2**63 + 1), np.int64(-2), 0, 0], 2**63 - 1),
+        ([np.int8(100), 300, np.True_, np.uint8(255)], 656),
+        ([np.float32(0.5), 0.1, np.float16(0), 0], 0.5 + 0.1),
+    ],
+)
+def test_mixed_numpy_numbers_are_added_as_pythons(cluster, numbers, total):
+    assert exactly(cluster.map(all_reduce, numbers)) == exactly([total] * 4)
+
+
+@pytest.mark.parametrize("odd", [Decimal(1), 10**400])
+def test_numbers_that_python_cannot_add_are_refused_on_every_rank(cluster, odd):
+    (message,) = set(cluster.map(lambda n: refusal(all_reduce, n), [0.5, odd, 0.5, 0.5]))
+    assert f"float on ranks 0, 2-3, {type(odd).__name__} on rank 1" in message
 
 
 @pytest.mark.parametrize("op", ["min", "max"])

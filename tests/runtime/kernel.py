@@ -16,6 +16,7 @@ class Cell:
     stderr: str = ""
     value: str | None = None
     error: str | None = None
+    traceback: str = ""
     displays: list = field(default_factory=list)
 
 
@@ -53,6 +54,7 @@ class Kernel:
                 cell.displays.append(content["data"])
             elif kind == "error":
                 cell.error = re.sub(r"\x1b\[.*?m", "", f"{content['ename']}: {content['evalue']}")
+                cell.traceback = "\n".join(content["traceback"])
             elif kind == "status" and content["execution_state"] == "idle":
                 return cell
 

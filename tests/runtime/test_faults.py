@@ -6,6 +6,7 @@ import os
 import random
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -16,7 +17,11 @@ import torch
 import torch.distributed as dist
 
 import shardviz as sv
+from shardviz.runtime import team_for
 from shardviz.runtime.driver import faults
+from shardviz.runtime.transport.messages import Reply
+from shardviz.runtime.transport.serialization import pack
+from shardviz.runtime.worker import rank as worker
 from tests.runtime.helpers import (
     descendants,
     die,
@@ -106,7 +111,9 @@ def test_a_death_names_rank_and_cause(cluster, patient, capsys, fault, message):
     error = error_of(cluster, sum_after, fault, 1)
     assert error.rank == 1 and re.match(message, str(error))
     assert cluster.run(rank_sum) == [6] * 4
-    assert "rank 1 had to be replaced, so its state is gone" in capsys.readouterr().err
+    notice = capsys.readouterr().err
+    assert "rank 1 had to be replaced, so its state is gone" in notice
+    assert notice.endswith(str(error).partition(".")[0] + ".\n")
     with pytest.raises(sv.InputError, match="'kept' is not defined on rank 1\\."):
         cluster.fetch("kept")
     assert capsys.readouterr().err == ""
@@ -122,6 +129,85 @@ def test_a_death_is_seen_though_a_child_holds_the_ranks_sockets(cluster):
     assert error_of(cluster, sum_after, die_leaving_a_child, 2).rank == 2
     assert cluster.run(rank_sum) == [6] * 4
     assert len(running(descendants())) <= before
+
+
+@pytest.mark.parametrize(("ending", "code"), [(int, 0), (lambda: sys.exit(7), 7), (fail, 1)])
+def test_a_forked_child_ends_with_the_call_and_does_not_answer(cluster, ending, code):
+    def forks():
+        if (child := os.fork()) == 0:
+            return ending()
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert cluster.run(forks) == [code] * 4
+    assert cluster.run(lambda: "next") == ["next"] * 4
+
+
+def test_a_reply_to_another_call_is_not_taken(cluster):
+    def answer_twice():
+        frame = sys._getframe()
+        while frame.f_code is not worker._Worker._answer.__code__:
+            frame = frame.f_back
+        stale = Reply(frame.f_locals["number"] - 4, pack("stale"), None, "", True, None)
+        frame.f_locals["self"]._channel.send(stale)
+        return "fresh"
+
+    assert [cluster.run(answer_twice) for _ in range(2)] == [["fresh"] * 4] * 2
+
+
+def test_an_exception_group_shows_its_members_and_their_causes(cluster, patient):
+    def work():
+        try:
+            try:
+                fail()
+            except ValueError as error:
+                raise KeyError("wrapped") from error
+        except KeyError as error:
+            raise ExceptionGroup("outer", [error, ExceptionGroup("inner", [OSError(5)])]) from None
+
+    shown = str(error_of(cluster, sum_after, work, 1))
+    assert shown.startswith("Rank 1 raised ExceptionGroup: outer")
+    order = "Member 1:.*in fail.*planted fault.*'wrapped'.*Member 2:.*inner.*\n {8}OSError: 5$"
+    assert re.search(order, shown, re.S)
+
+
+def test_a_group_of_follow_on_errors_is_not_blamed(cluster, patient):
+    def work():
+        try:
+            sum_after(fail, 3)
+        except Exception as error:
+            caught = error
+        raise ExceptionGroup("tasks", [caught])
+
+    assert error_of(cluster, work).rank == 3
+
+
+def test_a_syntax_error_is_named_in_the_first_line(cluster, patient):
+    assert str(error_of(cluster, eval, "1 +")).startswith("Rank 0 raised SyntaxError")
+
+
+def test_each_call_starts_in_the_notebooks_folder_and_path(cluster, tmp_path):
+    def place():
+        return os.getcwd(), list(sys.path)
+
+    before = cluster.run(place)
+    cluster.run(lambda: (os.chdir(tmp_path), sys.path.insert(0, str(tmp_path))))
+    assert cluster.run(place) == before and before[0][0] == os.getcwd()
+
+
+def test_a_loss_in_an_analysis_is_told_to_the_users_next_call(cluster, patient, capsys):
+    team = team_for(cluster)
+    with pytest.raises(sv.RankError):
+        team.run(lambda group: sum_after(die, 2), None)
+    team.run(lambda group: None, None)
+    assert capsys.readouterr().err == ""
+    cluster.run(int)
+    assert capsys.readouterr().err.endswith("Rank 2 was killed by signal 9 (SIGKILL).\n")
+
+
+def test_a_ranks_subprocesses_end_with_a_killed_supervisor(cluster):
+    children = cluster.run(lambda: subprocess.Popen(["sleep", "600"]).pid)
+    os.kill(cluster.run(os.getppid)[0], signal.SIGKILL)
+    eventually(lambda: not running(children), 30)
 
 
 def test_a_rank_that_breaks_its_own_plumbing_takes_no_other_with_it(cluster, patient):
@@ -199,7 +285,7 @@ def test_an_interrupt_in_python_costs_no_variables(cluster, patient):
         return sum_after(lambda: press_stop(notebook), 0)
 
     before = cluster.run(os.getpid)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match=r"(?s)Rank 0:.*in press_stop"):
         cluster.run(work, os.getpid())
     assert cluster.run(os.getpid) == before
     assert cluster.run(rank_sum) == [6] * 4

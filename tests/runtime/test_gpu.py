@@ -8,8 +8,10 @@ import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 
 import shardviz as sv
+from shardviz.collectives import groups
 from shardviz.runtime.driver.coordinator import choose_backend
 from shardviz.runtime.worker import process_group
 from tests.runtime.helpers import die, fail, hang
@@ -28,6 +30,24 @@ def test_cuda_without_a_gpu_is_refused():
 )
 def test_nccl_needs_a_gpu_for_each_rank(device, uuids, backend):
     assert choose_backend(device, list(uuids)) == backend
+
+
+def test_a_groups_bound_gpu_is_the_ranks_device(cluster):
+    def bound():
+        group = dist.new_group()
+        group.bound_device_id = torch.device("cuda", 3)
+        return str(groups.group_device(group)), str(groups.wire_device(group, torch.device("cuda")))
+
+    assert cluster.run(bound) == [("cuda:3", "cuda:3")] * 4
+    cluster.restart()
+
+
+def test_the_inputs_gpu_is_found_in_its_containers():
+    with FakeTensorMode():
+        here, there = torch.empty(2), torch.empty(2, device="cuda:5")
+    for value in (there, (here, [there]), {"a": "b.csv", "c": {"d": (here, there)}}):
+        assert groups.gpu_holding(value) == torch.device("cuda:5")
+    assert groups.gpu_holding([here, None, pd.DataFrame({"edge_stores": [1]}), "text"]) is None
 
 
 def pose_as_own_machine():

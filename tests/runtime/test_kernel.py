@@ -71,9 +71,12 @@ def test_the_stop_button_ends_a_cell_that_is_stuck_in_gloo(kernel):
     )
     eventually(lambda: len(list(kernel.scratch.glob("stuck*"))) == 3)
     kernel.manager.interrupt_kernel()
-    assert kernel.finish(request).error.startswith("KeyboardInterrupt")
+    shown = kernel.finish(request).traceback
+    assert shown.startswith("KeyboardInterrupt: The ranks were stopped.") and shown.count("\n") < 12
+    assert re.search(r"Cell In\[\d+\], line 6, in deadlock\n    waiting.wait\(\)", shown)
     after = kernel.run("cluster.run(total)")
     assert after.value == "[3, 3, 3]" and "state is gone" in after.stderr
+    assert "did not come free after the stop button" in after.stderr
 
 
 def test_a_widget_callback_waits_for_the_cell(kernel):
@@ -161,9 +164,11 @@ def test_the_magic_explains_mistakes(kernel, code, error):
     assert error in kernel.run(code).error
 
 
-def test_the_magic_says_when_kept_ranks_are_replaced(kernel):
+def test_only_another_size_replaces_the_magics_ranks_and_it_says_so(kernel):
     kernel.value("%%ranks 2\nx = 1")
-    assert kernel.value("%%ranks 2\nx") == "[ranks 0-1] 1"
+    kernel.value("for size in (1, 2): sv.splits.analyze(nodes=range(9), ranks=size)")
+    assert "ranks need about" in kernel.run("%%ranks 60000\nx").error
+    assert kernel.value("%%ranks\nx") == "[ranks 0-1] 1"
     cell = kernel.run("%%ranks 1\n'x' in globals()")
     assert cell.value == "[rank 0] False" and "state is gone" in cell.stderr
 

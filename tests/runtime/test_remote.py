@@ -126,7 +126,8 @@ def test_the_commands_are_printed_and_the_token_file_is_private(home, capsys):
     with sv.Cluster.listen(16, device="cuda") as cluster:
         printed = capsys.readouterr().out
         assert f"\n    {cluster.command}\n" in printed and "--nproc-per-node=8 " in cluster.command
-        assert f"srun --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 {cluster.command}" in printed
+        slurm = "srun --nodes=2 --ntasks-per-node=1 --cpus-per-task=32 --gpus-per-node=8"
+        assert f"{slurm} {cluster.command}" in printed
         file = Path(cluster.command.split()[-1]).expanduser()
         assert stat.S_IMODE(file.stat().st_mode) == 0o600 and file.read_text() not in printed
     assert not file.exists()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ import torch
 from numba.core.dispatcher import Dispatcher
 
 import shardviz as sv
+from shardviz.runtime.driver import local
 from shardviz.runtime.worker import template
 from tests.runtime.helpers import eventually, running
 
@@ -120,3 +122,22 @@ def test_python_c_starts_ranks_from_its_own_shardviz_and_no_stray_module(tmp_pat
             [sys.executable, "-c", code], cwd=folder, env=env, capture_output=True
         )
         assert done.stdout == b"True\n", done.stderr.decode()
+
+
+def test_a_supervisor_that_dies_before_it_calls_in_is_reported(monkeypatch):
+    ask = local._Template.request
+    # It cannot even begin with such a path.
+    monkeypatch.setattr(local._Template, "request", lambda self, **d: ask(self, **d | {"path": 0}))
+    with pytest.raises(sv.RankError, match=r"(?s)not be started.*exited with status 1.*TypeError"):
+        sv.Cluster(2)
+
+
+@forked
+def test_output_needs_no_disk_and_a_flood_between_calls_is_bounded(cluster):
+    def flood():
+        threading.Timer(0.1, os.write, (1, b"x" * 70_000_000)).start()
+        return os.getpid()
+
+    assert cluster.run(os.readlink, "/proc/self/fd/1")[0].startswith("/memfd:")
+    pid = cluster.map(lambda floods: floods and flood(), [True, False, False, False])[0]
+    eventually(lambda: 0 < os.stat(f"/proc/{pid}/fd/1").st_size < 100)

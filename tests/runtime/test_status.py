@@ -1,5 +1,7 @@
 import os
+import signal
 import threading
+import time
 
 import numpy as np
 import pandas as pd
@@ -57,6 +59,20 @@ def test_status_follows_the_ranks_states(patient, tmp_path):
         assert status.ranks["state"].tolist() == ["ready", "stopped"]
         assert [finding.code for finding in status.findings] == ["ranks-stopped"]
     assert "is closed" in cluster._repr_html_()
+
+
+def test_the_live_view_follows_the_ranks_and_a_card_says_when_it_looked():
+    def shown():
+        return board.reports[0].ranks["state"].tolist()
+
+    with sv.Cluster(2) as cluster:
+        board = cluster.widget()
+        assert shown() == ["ready"] * 2
+        assert f"as of {time.strftime('%Y')}-" in cluster._repr_html_()
+        os.kill(cluster.run(os.getppid)[0], signal.SIGKILL)
+        eventually(lambda: shown() == ["stopped"] * 2)
+    eventually(lambda: shown() == ["closed"] * 2)
+    board.close()
 
 
 def test_ranks_that_have_not_joined_are_shown_and_not_counted_as_measured(monkeypatch):

@@ -17,7 +17,7 @@ from shardviz.runtime.driver.local import import_path
 from shardviz.runtime.driver.pool import RankPool, Slot
 from shardviz.runtime.driver.progress import Progress
 from shardviz.runtime.transport.serialization import Payload, pack, unpack
-from shardviz.runtime.worker import process_group
+from shardviz.runtime.worker import process_group, surroundings
 from shardviz.text import name_ranks
 
 START_TIMEOUT = 600.0  # seconds; a cluster's own timeout is for calls, and may be far shorter
@@ -34,6 +34,7 @@ class Coordinator:
         self._holding_state: dict[int, int] = {}  # rank -> the generation that ran a user's call
         self._followed: tuple[str, list[str]] | None = None
         self._has_been_whole = False
+        self._during = ""  # names the analysis at work, in the cause of a loss
         self._progress = Progress("")
         self._button = StopButton()
 
@@ -44,12 +45,12 @@ class Coordinator:
 
     def restart(self) -> None:
         self._holding_state.clear()
-        self.pool.kill(self.pool.slots)
+        self.pool.kill(self.pool.slots, "")
         self.start(self._join_timeout(START_TIMEOUT))
 
     def measure_memory(self) -> dict[int, int]:
         """The bytes that each running rank holds, as far as the supervisors say in time."""
-        call, slots = self._look(), self.pool.slots
+        call, slots = self.look(), self.pool.slots
         self.pool.order("memory", slots)
         call.listen_until(
             lambda: all(s.rank in call.memory for s in slots if s.channel), _TO_ANSWER
@@ -62,7 +63,9 @@ class Coordinator:
         """Run one request on each rank. In shardviz's `own_code`, bad input stays an InputError."""
         with self._working(label):
             call = self._repair(self._join_timeout(timeout))
-            self._report_lost_state()
+            self._during = f", while {label.lower()}" if own_code else ""
+            if not own_code:  # an analysis needs no state, and may run where nobody would read it
+                self._report_lost_state()
             asked = dict(zip(self.pool.slots, requests, strict=True))
             self._run(call, asked, timeout, own_code=own_code)
         return _values(call)
@@ -73,23 +76,30 @@ class Coordinator:
             return START_TIMEOUT
         return 0 if self._has_been_whole else timeout
 
-    def _look(self) -> ClusterCall:
+    def look(self) -> ClusterCall:
         """Take note of whatever has happened since the last call."""
         call = ClusterCall(self.pool)
-        call.listen(0)
+        while call.listen(0):
+            pass
         return call
 
     @contextlib.contextmanager
     def _working(self, label: str) -> Iterator[None]:
         self._progress, self._button = Progress(label), StopButton()
-        with self._button, contextlib.closing(self._progress):
-            yield
+        try:
+            with self._button, contextlib.closing(self._progress):
+                yield
+        except KeyboardInterrupt as stop:
+            # IPython shows this in place of the traceback, which would be ours and not the ranks'.
+            lines = f"KeyboardInterrupt: {stop}".splitlines()
+            stop._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
+            raise
 
     def _repair(self, seconds: float | None) -> ClusterCall:
         """Replace what is missing, and return a call that is ready to be made."""
         if self.pool.is_closed:  # by another thread, while this one waited its turn
             raise InputError("The cluster has been closed. Make a new one with sv.Cluster(...).")
-        call = self._look()
+        call = self.look()
         slots = self.pool.slots
         if not all(slot.in_group for slot in slots):
             self._await_supervisors(seconds)
@@ -107,7 +117,7 @@ class Coordinator:
             pool.request_supervisors()
 
         def missing() -> list[Slot]:
-            self._look()
+            self.look()
             if pool.absent:
                 pool.check_arrivals()
             self._progress.write(pool.take_news())
@@ -120,8 +130,8 @@ class Coordinator:
         self.pool.start(slots)
 
         def missing() -> list[Slot]:
-            if (call := self._look()).has_fault:
-                faults.free_ranks(call, interrupt_now=False)
+            if (call := self.look()).has_fault:
+                faults.free_ranks(call, "a failed start", interrupt_now=False)
                 raise faults.blame(call)
             return [slot for slot in slots if slot.channel is None]
 
@@ -133,9 +143,9 @@ class Coordinator:
         deadline = _deadline(seconds)
         size = len(self.pool.slots)
         while slots := missing():
-            if self._button.pressed:
-                raise KeyboardInterrupt
             names = name_ranks(slot.rank for slot in slots)
+            if self._button.pressed:
+                raise KeyboardInterrupt(f"Stopped while waiting for {names} to start.")
             if time.monotonic() >= deadline:
                 after = f" after {seconds:g} seconds" if seconds else ""
                 raise RankError(
@@ -165,7 +175,7 @@ class Coordinator:
         except FileNotFoundError:  # the notebook's folder has been removed
             return
         if here != self._followed:
-            self._set_up(self.pool.slots, process_group.follow, here[0], import_path())
+            self._set_up(self.pool.slots, surroundings.follow, here[0], import_path())
             self._followed = here
 
     def _set_up(self, slots: list[Slot], function: Callable[..., Any], *args: Any) -> list[Any]:
@@ -175,19 +185,23 @@ class Coordinator:
         return _values(call)
 
     def _report_lost_state(self) -> None:
-        generations = {slot.rank: slot.generation for slot in self.pool.slots}
-        if replaced := [
-            rank
-            for rank, generation in self._holding_state.items()
-            if generations[rank] != generation
-        ]:
+        by_cause: dict[str, list[int]] = {}
+        for slot in self.pool.slots:
+            if self._holding_state.get(slot.rank, slot.generation) != slot.generation:
+                by_cause.setdefault(slot.loss or "ended", []).append(slot.rank)
+            self._holding_state[slot.rank], slot.loss = slot.generation, ""
+        if replaced := [rank for ranks in by_cause.values() for rank in ranks]:
             whose = "its" if len(replaced) == 1 else "their"
+            causes = "".join(
+                f" {name_ranks(ranks).capitalize()} "
+                f"{cause.replace('was ', 'were ') if len(ranks) > 1 else cause}."
+                for cause, ranks in by_cause.items()
+            )
             print(
                 f"shardviz: {name_ranks(replaced)} had to be replaced, so {whose} state is gone "
-                "(variables, imports and models).",
+                f"(variables, imports and models).{causes}",
                 file=sys.stderr,
             )
-        self._holding_state = generations
 
     def _run(
         self,
@@ -203,9 +217,10 @@ class Coordinator:
                 call.ask(slot, "call", payloads)
             self._watch(call, _deadline(timeout), quiet)
             error = self._recover(call, timeout, own_code) if call.busy or call.has_fault else None
-        except BaseException:
+        except BaseException as cut:
             # Cut off at an unknown point, no channel can be trusted to be between messages.
-            self.pool.kill(self.pool.slots)
+            cause = f"had a call cut off by {type(cut).__name__} in the notebook{self._during}"
+            self.pool.kill(self.pool.slots, cause)
             raise
         if error is not None or not quiet:
             self._progress.write(call.transcript.take_all())
@@ -227,15 +242,14 @@ class Coordinator:
     def _recover(self, call: ClusterCall, timeout: float | None, own_code: bool) -> BaseException:
         """Free the ranks from a call that did not end well, and return what to raise."""
         if self._button.pressed:
-            faults.free_ranks(call, interrupt_now=True)
-            return KeyboardInterrupt()
+            return faults.stop(call, self._during)
         if not call.has_fault:
             faults.collect_stacks(call)
             error = faults.hung(call, timeout or 0)
-            faults.free_ranks(call, interrupt_now=True)
+            faults.free_ranks(call, f"a timeout{self._during}", interrupt_now=True)
             return error
         if not faults.all_fail_alike(call):
-            faults.free_ranks(call, interrupt_now=False)
+            faults.free_ranks(call, f"another rank's fault{self._during}", interrupt_now=False)
         raised = faults.first_failure(call)
         if own_code and raised is not None and raised[1].bad_input is not None:
             return InputError(raised[1].bad_input)
@@ -256,6 +270,11 @@ def _values(call: ClusterCall) -> list[Any]:
     for rank in sorted(call.replies):
         try:
             values.append(unpack(call.replies[rank].value or []))
+        except MemoryError:
+            values.clear()
+            too_large = faults.too_large(call, rank)
+            call.replies.clear()  # a traceback would keep them
+            raise too_large from None
         except Exception as error:
             message = f"What rank {rank} returned cannot be rebuilt here: {error!r}"
             raise RankError(message, rank) from error
@@ -286,7 +305,7 @@ class StopButton:
         if self._is_held:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if self.pressed and kind is not KeyboardInterrupt:
-            raise KeyboardInterrupt from None
+            raise KeyboardInterrupt("Stopped as the ranks finished.") from None
 
     def _press(self, *_: Any) -> None:
         self.pressed = True

@@ -3,32 +3,28 @@
 Ranks keep their variables wherever that can be done.
 """
 
-import itertools
-import linecache
-import os
 import signal
-import sys
 
 from shardviz.errors import RankError
+from shardviz.runtime import capacity
+from shardviz.runtime.driver import stacks
 from shardviz.runtime.driver.call import ClusterCall
-from shardviz.runtime.driver.pool import Slot
+from shardviz.runtime.driver.pool import Slot, cause_of_death
 from shardviz.runtime.transport.messages import Exit, Failure, Frame
-from shardviz.text import name_ranks
+from shardviz.text import byte_size, name_ranks
 
 # Seconds that the other ranks get at each step. Together they keep a fault under two seconds.
 TO_FAIL_ALIKE = 0.2
 TO_BE_FREED = 0.3
 TO_BE_INTERRUPTED = 0.7
-_TO_SHOW_STACKS = 4.0
-_RUNTIME = os.path.join("shardviz", "runtime", "")
-_COLLECTIVES = (os.path.join("torch", "distributed", ""), os.path.join("shardviz", "collectives"))
-_MAX_FRAMES, _MAX_STACKS, _LAST_LINES = 40, 8, 15
+_TO_GLANCE = 0.3
+_LAST_LINES = 15
 
 
-def collect_stacks(call: ClusterCall) -> None:
-    """Find out where the busy ranks are."""
-    call.pool.order("stacks", call.busy)
-    call.listen_until(lambda: all(s.rank in call.stacks for s in call.busy), _TO_SHOW_STACKS)
+def collect_stacks(call: ClusterCall, seconds: float = 2.0) -> None:
+    """Find out where the busy ranks are, giving them so long to say."""
+    call.pool.order("stacks", call.busy, seconds)
+    call.listen_until(lambda: all(s.rank in call.stacks for s in call.busy), 2 * seconds)
 
 
 def all_fail_alike(call: ClusterCall) -> bool:
@@ -51,7 +47,7 @@ def all_fail_alike(call: ClusterCall) -> bool:
     return everyone and not differ() and places() != {None}
 
 
-def free_ranks(call: ClusterCall, *, interrupt_now: bool) -> None:
+def free_ranks(call: ClusterCall, after: str, *, interrupt_now: bool) -> None:
     """Bring every rank out of its call and its group, and end those that do not come."""
     pool = call.pool
     if interrupt_now:
@@ -62,7 +58,7 @@ def free_ranks(call: ClusterCall, *, interrupt_now: bool) -> None:
     call.listen_until(lambda: not call.busy and not _unexplained(call), TO_BE_FREED)
     pool.order("interrupt", call.busy)
     call.listen_until(lambda: not call.busy and not _unexplained(call), TO_BE_INTERRUPTED)
-    call.kill(call.busy + _unexplained(call))
+    call.kill(call.busy + _unexplained(call), f"did not come free after {after}")
 
 
 def _unexplained(call: ClusterCall) -> list[Slot]:
@@ -104,23 +100,17 @@ def _lost(call: ClusterCall) -> RankError:
 
 def _died(exits: list[Exit]) -> RankError:
     first = exits[0]
-    message = f"Rank {first.rank} {_cause_of_death(first.code)}."
+    message = f"Rank {first.rank} {cause_of_death(first.code)}."
     if first.code == -signal.SIGKILL:
         message += " If nobody killed it, the system ran out of memory."
     if others := [notice.rank for notice in exits[1:]]:
         message += f" So ended {name_ranks(others)} too."
     if lines := first.last_output.strip().splitlines():
-        lines = [line for line in lines if _RUNTIME not in line and "Extension modules" not in line]
+        lines = [
+            line for line in lines if stacks.RUNTIME not in line and "Extension modules" not in line
+        ]
         message += "\n\nIts last output:\n" + "\n".join(lines[-_LAST_LINES:]).rstrip()
     return RankError(message, first.rank)
-
-
-def _cause_of_death(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    known = {number.value: number.name for number in signal.Signals}
-    name = f" ({known[-code]})" if -code in known else ""
-    return f"was killed by signal {-code}{name}"
 
 
 def _raised(call: ClusterCall, rank: int, failure: Failure) -> RankError:
@@ -131,52 +121,48 @@ def _raised(call: ClusterCall, rank: int, failure: Failure) -> RankError:
         if other != rank and reply.failure and reply.failure.chain[-1].summary == summary
     ]
     also = f" (so did {name_ranks(alike)})" if alike else ""
-    tracebacks = "\n\nThat led to:\n\n".join(
-        "\n".join([f"Traceback on rank {rank}:", *_format(link.frames), link.summary])
-        for link in failure.chain
-    )
-    headline = summary.splitlines()[0][:300]
-    return RankError(f"Rank {rank} raised {headline}{also}\n\n{tracebacks}", rank)
+    # A SyntaxError's own line comes after the indented ones that show the place.
+    headline = next((line for line in summary.splitlines() if line[:1].strip()), "")[:300]
+    shown = stacks.traceback(failure.chain, f"Traceback on rank {rank}:")
+    return RankError(f"Rank {rank} raised {headline}{also}\n\n{shown}", rank)
 
 
 def hung(call: ClusterCall, seconds: float) -> RankError:
     """The error for a call that ran out of time, with equal stacks shown once."""
-    groups: dict[tuple[Frame, ...], list[int]] = {}
-    for rank in sorted(slot.rank for slot in call.busy):
-        groups.setdefault(tuple(call.stacks.get(rank, ())), []).append(rank)
+    found = {slot.rank: call.stacks.get(slot.rank, []) for slot in call.busy}
     parts = [f"The call did not end within timeout={seconds:g} seconds."]
-    # The odd ones out come first: the rest are usually waiting for them.
-    for frames, ranks in sorted(groups.items(), key=lambda group: len(group[1]))[:_MAX_STACKS]:
-        lines = _format(list(frames)) or ["  (no stack: stopped, or outside the call)"]
-        parts.append("\n".join([f"{name_ranks(ranks).capitalize()}:", *lines]))
-    if len(groups) > _MAX_STACKS:
-        parts.append(f"{len(groups) - _MAX_STACKS} more stacks are left out.")
+    parts += stacks.by_ranks({rank: stacks.in_full(frames) for rank, frames in found.items()})
     if call.replies:
         parts.append(f"{name_ranks(call.replies).capitalize()} had finished.")
-    elsewhere = [r for frames, ranks in groups.items() if not _in_collective(frames) for r in ranks]
+    elsewhere = [rank for rank, frames in found.items() if not stacks.in_collective(frames)]
     suspects = elsewhere or list(call.replies)
     return RankError("\n\n".join(parts), suspects[0] if len(suspects) == 1 else None)
 
 
-def _in_collective(frames: tuple[Frame, ...]) -> bool:
-    return bool(frames) and any(part in frames[-1][0] for part in _COLLECTIVES)
+def stop(call: ClusterCall, during: str) -> KeyboardInterrupt:
+    """Free the ranks after the stop button, and say where they were."""
+    collect_stacks(call, _TO_GLANCE)
+    busy, finished = [slot.rank for slot in call.busy], list(call.replies)
+    free_ranks(call, f"the stop button{during}", interrupt_now=True)
+
+    def frames(rank: int) -> list[Frame]:
+        failure = call.replies[rank].failure if rank in call.replies else None
+        return call.stacks.get(rank) or (failure.chain[0].frames if failure else [])
+
+    parts = ["The ranks were stopped."]
+    parts += stacks.by_ranks({rank: stacks.in_brief(frames(rank)) for rank in busy})
+    if finished:
+        parts.append(f"{name_ranks(finished).capitalize()} had finished.")
+    return KeyboardInterrupt("\n\n".join(parts))
 
 
-def _format(frames: list[Frame]) -> list[str]:
-    """Frames as Python prints them, from the user's function down."""
-    ours = [index for index, frame in enumerate(frames) if _RUNTIME in frame[0]]
-    shown = frames[ours[-1] + 1 :] if ours else frames
-    shown = [frame for frame, _ in itertools.groupby(shown)]  # a recursion shows once
-    lines = ["  …"] if len(shown) > _MAX_FRAMES else []
-    for file, number, function, text in shown[-_MAX_FRAMES:]:
-        lines.append(f"  {_name_source(file)}, line {number}, in {function}")
-        # Only the notebook has the source of its cells.
-        if text := text or linecache.getline(file, number).strip():
-            lines.append(f"    {text}")
-    return lines
-
-
-def _name_source(file: str) -> str:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cell = shell.compile.format_code_name(file) if shell else None
-    return " ".join(cell) if cell else f'File "{file}"'
+def too_large(call: ClusterCall, rank: int) -> RankError:
+    """The error for results that the notebook has no room for."""
+    free = capacity.free_memory() if call.free_bytes is None else call.free_bytes
+    room = f"{byte_size(free)} is free" if free < call.result_bytes else "it cannot get the memory"
+    return RankError(
+        f"The results are too large for the notebook: the ranks returned "
+        f"{byte_size(call.result_bytes)}, and {room}. Return a summary, or have each rank save "
+        "its own result to a file. The ranks have kept their variables.",
+        rank if len(call.replies) == 1 else None,
+    )

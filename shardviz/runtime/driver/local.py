@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -12,11 +14,11 @@ from typing import Any
 
 from shardviz.errors import RankError
 from shardviz.runtime import capacity
-from shardviz.runtime.driver.pool import RankPool
+from shardviz.runtime.driver.pool import RankPool, cause_of_death
 from shardviz.runtime.transport.channel import Channel
 from shardviz.runtime.worker import output, supervisor
 
-_MAIN = "from shardviz.runtime.worker import template; template.main({notebook})"
+_MAIN = "from shardviz.runtime.worker import template; template.main({}, {})"
 
 
 class _Template:
@@ -24,16 +26,18 @@ class _Template:
 
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.log = output.nameless_file()
+        self.log, self._endings = output.nameless_file(), output.nameless_file()
+        self._numbers = itertools.count()
         # A stray numpy.py in the user's folder must break nothing, but this very shardviz be found.
         home = str(Path(__file__).parents[3])
         path = [entry for entry in import_path() if entry == home or entry != os.getcwd()]
         path.append(home)
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _MAIN.format(notebook=self.owner)],
+            [sys.executable, "-P", "-c", _MAIN.format(self.owner, self._endings.fileno())],
             stdin=subprocess.PIPE,
             stdout=self.log,
             stderr=self.log,
+            pass_fds=[self._endings.fileno()],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(path)},
             process_group=0,  # the stop button and Ctrl-C signal the notebook's whole group
         )
@@ -43,11 +47,21 @@ class _Template:
     def is_running(self) -> bool:
         return self.owner == os.getpid() and self.process.poll() is None
 
-    def request(self, **details: Any) -> None:
+    def request(self, **details: Any) -> int:
+        """Ask for a supervisor. Returns the request's number."""
+        details["number"] = next(self._numbers)
         assert self.process.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # check_arrivals says why it ended
             self.process.stdin.write(json.dumps(details).encode() + b"\n")
             self.process.stdin.flush()
+        return details["number"]
+
+    def exit_code(self, number: int) -> int | None:
+        """How the supervisor of a request has ended, or else the template; None if both run."""
+        if not self.is_running:
+            return self.process.returncode
+        found = re.search(rf"\n{number} (-?\d+)\n", "\n" + output.tail(self._endings.fileno()))
+        return int(found[1]) if found else None
 
     def stop(self) -> None:
         atexit.unregister(self.stop)
@@ -55,6 +69,7 @@ class _Template:
             self.process.kill()
             self.process.communicate()
             self.log.close()
+            self._endings.close()
 
 
 _template: _Template | None = None
@@ -78,6 +93,7 @@ class LocalPool(RankPool):
         capacity.allow_descriptors(4096 + 2 * size)
         super().__init__(size, "127.0.0.1", 0)
         self._asked: _Template | None = None
+        self._request = 0
 
     def request_supervisors(self) -> None:
         global _template
@@ -86,7 +102,7 @@ class LocalPool(RankPool):
                 _template.stop()
                 _template = None
             self._asked = _template = _template or _Template()
-            _template.request(
+            self._request = _template.request(
                 address=self.listener.address,
                 token=self.token,
                 environment=dict(os.environ),
@@ -94,14 +110,19 @@ class LocalPool(RankPool):
             )
 
     def check_arrivals(self) -> None:
-        if self._asked is not None and not self._asked.is_running:
+        if self._exit_code() is not None:
             raise RankError(f"The ranks could not be started. {self.explain_absence()}")
+
+    def _exit_code(self) -> int | None:
+        return self._asked.exit_code(self._request) if self._asked else None
 
     def explain_absence(self) -> str:
         log = self._asked.log if self._asked else None
         printed = output.tail(log.fileno()).strip() if log and not log.closed else ""
         said = f" It printed:\n{printed}" if printed else ""
-        return f"The process that starts them has ended or is stuck.{said}"
+        code = self._exit_code()
+        fate = "has ended or is stuck" if code is None else cause_of_death(code)
+        return f"The process that starts them {fate}.{said}"
 
     def add_supervisor(self, channel: Channel, hello: dict[str, Any]) -> None:
         if not self.absent:  # asked for twice, by a start that was interrupted and a later one

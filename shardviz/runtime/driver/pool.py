@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import signal
 import socket
 import threading
 from collections.abc import Iterable
@@ -30,6 +31,7 @@ class Slot:
     generation: int = 0
     in_group: bool = False
     gpu_memory: int | None = None
+    loss: str = ""  # why its process ended, until the user has been told
 
 
 class RankPool:
@@ -91,31 +93,32 @@ class RankPool:
             infos = [RankInfo(s.rank, size, s.local_rank, s.local_size, s.generation) for s in held]
             supervisor.post(("start", infos))
 
-    def order(self, what: str, slots: Iterable[Slot]) -> None:
+    def order(self, what: str, slots: Iterable[Slot], *details: Any) -> None:
         """Give these slots' supervisors one of the orders that `messages` lists."""
         for supervisor, held in by_supervisor(slots).items():
-            supervisor.post((what, [slot.rank for slot in held]))
+            supervisor.post((what, [slot.rank for slot in held], *details))
 
-    def kill(self, slots: list[Slot]) -> None:
+    def kill(self, slots: list[Slot], cause: str) -> None:
         """End these slots' processes."""
         self.order("kill", slots)
         for slot in slots:
-            self.vacate(slot)
+            self.vacate(slot, cause)
 
-    def vacate(self, slot: Slot) -> None:
+    def vacate(self, slot: Slot, cause: str = "") -> None:
         """Forget a slot's process. Whatever is still heard of it is ignored."""
         with self._lock:
             if slot.channel is not None:
                 slot.channel.close()
             slot.channel, slot.in_group = None, False
             slot.generation += 1
+            slot.loss = slot.loss or cause
 
     def lose(self, supervisor: Channel) -> None:
         """Forget a supervisor whose connection has failed, and its ranks."""
         with self._lock:
             slots = [slot for slot in self.slots if slot.supervisor is supervisor]
             for slot in slots:
-                self.vacate(slot)
+                self.vacate(slot, "lost contact with the notebook")
                 slot.supervisor, slot.host = None, ""
         supervisor.close()
 
@@ -145,3 +148,12 @@ def by_supervisor(slots: Iterable[Slot]) -> dict[Channel, list[Slot]]:
         if slot.supervisor is not None:
             groups.setdefault(slot.supervisor, []).append(slot)
     return groups
+
+
+def cause_of_death(code: int) -> str:
+    """An exit code in words. A negative one is a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    known = {number.value: number.name for number in signal.Signals}
+    name = f" ({known[-code]})" if -code in known else ""
+    return f"was killed by signal {-code}{name}"

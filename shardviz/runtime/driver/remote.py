@@ -15,6 +15,7 @@ from shardviz.text import name_ranks
 from shardviz.version import __version__
 
 LINK_TIMEOUT = 15  # seconds of silence after which either side gives the other up
+_CPUS_PER_RANK = {"cpu": 1, "cuda": 4}
 
 
 def versions() -> dict[str, str]:
@@ -60,7 +61,9 @@ class RemotePool(RankPool):
     @property
     def slurm_command(self) -> str:
         gpus = f" --gpus-per-node={self._per_machine}" if self._device == "cuda" else ""
-        return f"srun --nodes={self._machines} --ntasks-per-node=1{gpus} {self.command}"
+        # Each machine's one task is torchrun, and Slurm gives a task one CPU unless told otherwise.
+        cpus = f"--cpus-per-task={self._per_machine * _CPUS_PER_RANK[self._device]}"
+        return f"srun --nodes={self._machines} --ntasks-per-node=1 {cpus}{gpus} {self.command}"
 
     @property
     def _machines(self) -> int:

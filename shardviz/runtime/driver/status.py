@@ -1,5 +1,6 @@
 """The report of a cluster: each rank's host, device, memory and state."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from shardviz.text import counted, name_ranks
 @dataclass(frozen=True)
 class StatusFacts:
     advice: str  # how to start the missing ranks; empty if there are none
+    taken: str = ""  # the local time of the look, if it is known
 
 
 class Status(Report[StatusFacts]):
@@ -76,21 +78,28 @@ class Status(Report[StatusFacts]):
             )
 
 
-def read_status(
-    coordinator: Coordinator, again: Callable[[], Status], *, is_closed: bool, is_idle: bool
-) -> Status:
-    """`again` is what `rerun()` calls. Only an idle cluster can be asked for its ranks' memory."""
-    memory = coordinator.measure_memory() if is_idle else {}
+def read_states(coordinator: Coordinator, *, is_closed: bool, is_idle: bool) -> list[str]:
+    if is_idle:
+        coordinator.look()
 
     def state(slot: Slot) -> str:
         if is_closed:
             return "closed"
-        if slot.supervisor is None:
+        if slot.supervisor is None and not coordinator.pool.is_local:
             return "missing"
         if slot.channel is None:
             return "stopped"
         return "ready" if is_idle else "busy"
 
+    return [state(slot) for slot in coordinator.pool.slots]
+
+
+def read_status(
+    coordinator: Coordinator, again: Callable[[], Status], *, is_closed: bool, is_idle: bool
+) -> Status:
+    """`again` is what `rerun()` calls. Only an idle cluster can be asked for its ranks' memory."""
+    memory = coordinator.measure_memory() if is_idle else {}
+    states = read_states(coordinator, is_closed=is_closed, is_idle=is_idle)
     slots = coordinator.pool.slots
     frame = pd.DataFrame(
         {
@@ -100,10 +109,12 @@ def read_status(
             "device": [slot.device or coordinator.device for slot in slots],
             "memory": pd.array([memory.get(slot.rank) for slot in slots], "Int64"),
             "gpu_memory": pd.array([s.gpu_memory if s.channel else None for s in slots], "Int64"),
-            "state": [state(slot) for slot in slots],
+            "state": states,
         }
     )
     missing = int((frame["state"] == "missing").sum())
-    facts = StatusFacts(coordinator.pool.explain_absence() if missing else "")
+    facts = StatusFacts(
+        coordinator.pool.explain_absence() if missing else "", time.strftime("%Y-%m-%d %H:%M:%S %Z")
+    )
     origin = Origin(True, len(slots) - missing, coordinator.backend, coordinator.device)
     return Status(facts, {"ranks": frame}, origin, Invocation(again, {}))

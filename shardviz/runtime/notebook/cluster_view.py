@@ -29,7 +29,7 @@ class ClusterView(View[Status]):
 
     def card(self) -> Sequence[Block]:
         if self.ranks <= _ROWS:
-            return [self._table("", self.report.ranks)]
+            return [self._table(self._dated("Ranks"), self.report.ranks)]
         return [*self._charts(None)[:1], self._machines]
 
     def rank_page(self, rank: int) -> Sequence[Block]:
@@ -59,7 +59,11 @@ class ClusterView(View[Status]):
         rows = self.report.ranks[first : first + _ROWS]
         whole = len(rows) == self.ranks
         title = "Ranks" if whole else f"{name_ranks(rows['rank']).capitalize()} of {self.ranks:,}"
-        return self._table(title, rows, chosen=rank - first)
+        return self._table(self._dated(title), rows, chosen=rank - first)
+
+    def _dated(self, title: str) -> str:
+        """A card, a page or a saved report outlasts the ranks that it calls ready."""
+        return f"{title}, as of {self.report.facts.taken}" if self.report.facts.taken else title
 
     def _table(self, title: str, ranks: pd.DataFrame, chosen: int | None = None) -> Section:
         header = ["Rank", "State", "Host", "Process", "Device", *self._measured.values()]
@@ -94,7 +98,7 @@ class ClusterView(View[Status]):
         header = ["Host", "State", "Ranks", *self._measured.values()]
         right = range(3, len(header))
         table = markup.table(header, rows, most=_ROWS, total=len(ordered), right=right)
-        return Section("Machines", table, wide=True)
+        return Section(self._dated("Machines"), table, wide=True)
 
 
 def _size(count: Any) -> str | None:

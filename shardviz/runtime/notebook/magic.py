@@ -1,17 +1,18 @@
 """The `%%ranks` cell magic."""
 
-import contextlib
 import re
+import sys
 import textwrap
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from IPython.core import magic_arguments
 
 from shardviz.errors import InputError, ShardvizError, unknown
-from shardviz.runtime.cluster import Cluster, kept_cluster
+from shardviz.runtime.cluster import Cluster
 from shardviz.runtime.driver.arguments import checked_size
-from shardviz.runtime.worker.cells import CellValue, run_cell
+from shardviz.runtime.worker.cells import CellValue, keep_source, run_cell
 from shardviz.text import name_ranks
 
 _MOST_VALUES = 32
@@ -38,9 +39,37 @@ class ValuesByRank:
         return "\n".join(lines)
 
 
+class _ChosenRanks:
+    """Who runs the cells. A number means local ranks that no analysis uses or replaces."""
+
+    def __init__(self) -> None:
+        self._previous: int | Cluster = 4
+        self._own: Cluster | None = None
+
+    def choose(self, who: int | Cluster | None) -> Cluster:
+        who = self._previous if who is None else who
+        cluster = who if isinstance(who, Cluster) else self._of_size(who)
+        self._previous = who
+        return cluster
+
+    def _of_size(self, size: int) -> Cluster:
+        old = self._own
+        if old is not None and old.size == size:
+            return old
+        self._own = Cluster(size)  # first, so that a size that is refused costs no variables
+        if old is not None:
+            old.close()
+            print(
+                f"shardviz: %%ranks {size} replaces the ranks of %%ranks {old.size}, so their "
+                "state is gone. To keep both, give %%ranks a Cluster of your own.",
+                file=sys.stderr,
+            )
+        return self._own
+
+
 def register(shell: Any) -> None:
     """Add `%%ranks` to an IPython shell."""
-    previous: int | Cluster = 4
+    chosen = _ChosenRanks()
 
     @magic_arguments.magic_arguments()
     @magic_arguments.argument(
@@ -54,11 +83,12 @@ def register(shell: Any) -> None:
     )
     def ranks(line: str, cell: str) -> ValuesByRank | None:
         """Run the cell on every rank. Each rank keeps its own variables between cells."""
-        nonlocal previous
         asked = magic_arguments.parse_argstring(ranks, line.partition("#")[0])
         try:
-            previous = previous if asked.who is None else _ranks_named(asked.who, shell.user_ns)
-            return _run(shell, previous, cell, _names(asked.send), _names(asked.fetch))
+            who = None if asked.who is None else _ranks_named(asked.who, shell.user_ns)
+            return _run(
+                shell, lambda: chosen.choose(who), cell, *map(_names, (asked.send, asked.fetch))
+            )
         except (ShardvizError, SyntaxError) as error:
             raise _explained(error, shell.user_ns) from None
 
@@ -66,18 +96,18 @@ def register(shell: Any) -> None:
 
 
 def _run(
-    shell: Any, who: int | Cluster, cell: str, send: list[str], fetch: list[str]
+    shell: Any, choose: Callable[[], Cluster], cell: str, send: list[str], fetch: list[str]
 ) -> ValuesByRank | None:
     # The magic's own line is put back, so that line numbers are the cell's.
     source, file = "\n" + textwrap.dedent(cell), f"<%%ranks cell {shell.execution_count - 1}>"
     compile(source, file, "exec", dont_inherit=True)  # a syntax error needs no ranks
     sent = {name: _variable(name, shell.user_ns) for name in send}
-    with contextlib.nullcontext(who) if isinstance(who, Cluster) else kept_cluster(who) as cluster:
-        cluster._has_variables = True
-        if sent:
-            cluster.send(**sent)
-        values = cluster.run(run_cell, source, file)
-        shell.user_ns.update({name: cluster.fetch(name) for name in fetch})
+    keep_source(source, file)  # for the stacks of ranks that hang or are stopped
+    cluster = choose()
+    if sent:
+        cluster.send(**sent)
+    values = cluster.run(run_cell, source, file)
+    shell.user_ns.update({name: cluster.fetch(name) for name in fetch})
     return ValuesByRank(values) if any(values) else None
 
 

@@ -4,12 +4,18 @@ import errno
 import pickle
 import socket
 import struct
+import sys
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 _HEAD = struct.Struct("!QQ")  # bytes of pickle, number of buffers that follow it
 _LARGE = 1 << 16  # below this, a copy costs less than a system call
+_MOST_INLINE = 1 << 24  # bytes of such small buffers in one message
+
+
+class Unreceived(bytes):
+    """Stands in a message for a buffer that there was no room for."""
 
 
 class Channel:
@@ -30,12 +36,16 @@ class Channel:
     def send(self, message: Any) -> None:
         """Queue a message, and start sending it."""
         large: list[memoryview] = []
+        room = _MOST_INLINE
 
         def is_small(buffer: pickle.PickleBuffer) -> bool:
+            nonlocal room
             view = buffer.raw()
-            if view.nbytes >= _LARGE:
+            if view.nbytes >= _LARGE or view.nbytes > room:
                 large.append(view)
-            return view.nbytes < _LARGE
+                return False
+            room -= view.nbytes
+            return True
 
         body = pickle.dumps(message, protocol=5, buffer_callback=is_small)
         sizes = struct.pack(f"!{len(large)}Q", *map(len, large))
@@ -66,8 +76,11 @@ class Channel:
             else:
                 self._unsent[0] = self._unsent[0][sent:]
 
-    def receive(self) -> Any:
-        """The next message, or None if a non-blocking socket does not hold all of it yet."""
+    def receive(self, has_room: Callable[[int], bool] = lambda size: True) -> Any:
+        """The next message, or None if a non-blocking socket does not hold all of it yet.
+
+        `has_room` is asked once about the bytes of its buffers. Without room they are `Unreceived`.
+        """
         while True:
             try:
                 count = self.socket.recv_into(self._unfilled)
@@ -79,7 +92,7 @@ class Channel:
             if self._unfilled:
                 continue
             try:
-                self._unfilled = memoryview(next(self._parts))
+                self._unfilled = memoryview(self._parts.send(has_room))
             except StopIteration as whole:
                 self._await_message()
                 return whole.value
@@ -99,18 +112,38 @@ def raise_unless_from_socket(error: OSError) -> None:
         raise error
 
 
-def _parts_of_message() -> Generator[Any, None, Any]:
+def _parts_of_message() -> Generator[Any, Callable[[int], bool], Any]:
     """Yield each buffer that the socket must fill, then return the message that they hold."""
     yield (head := bytearray(_HEAD.size))
     length, count = _HEAD.unpack(head)
-    yield (body := bytearray(8 * count + length))
-    buffers = [_allocate(size) for size in struct.unpack_from(f"!{count}Q", body)]
-    yield from buffers
+    has_room = yield (body := bytearray(8 * count + length))
+    sizes = struct.unpack_from(f"!{count}Q", body)
+    buffers = _allocate(sizes) if has_room(sum(sizes)) else None
+    if buffers is None:  # they are read all the same, so that the next message can be
+        waste = memoryview(bytearray(1 << 20))
+        for left in range(sum(sizes), 0, -len(waste)):
+            yield waste[:left]
+        buffers = [Unreceived()] * count
+    else:
+        for buffer in buffers:  # noqa: UP028 - a list's iterator cannot be sent to
+            yield buffer
     return pickle.loads(memoryview(body)[8 * count :], buffers=buffers)
 
 
-def _allocate(size: int) -> Any:
-    import numpy as np  # unlike a bytearray, its memory is not first filled with zeros
+def _allocate(sizes: tuple[int, ...]) -> list[Any] | None:
+    try:
+        return [_buffer(size) for size in sizes]
+    except MemoryError:
+        return None
+
+
+def _buffer(size: int) -> Any:
+    """Unlike a bytearray's, this memory is not first filled with zeros."""
+    if "torch" in sys.modules:
+        from shardviz.collectives.tensors import receiving_buffer
+
+        return receiving_buffer(size)
+    import numpy as np
 
     return np.empty(size, np.uint8)
 

@@ -1,11 +1,11 @@
 """What the notebook, the supervisors and the ranks say to each other.
 
-The notebook sends a rank `("call", payloads)` or `("leave", None)`, and gets one `Reply` to each.
-It sends a supervisor `("start", infos)`, or ranks to "interrupt" or "kill", or whose "stacks" or
-"memory" it wants.
+The notebook sends a rank `(number, "call", payloads)` or `(number, "leave", None)`, and gets one
+`Reply` with that number. It sends a supervisor `("start", infos)`, or ranks to "interrupt" or
+"kill", or whose "memory" it wants, or their "stacks" within so many seconds.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardviz.runtime.transport.serialization import Payload
 
@@ -28,6 +28,7 @@ class Raised(NamedTuple):
 
     summary: str
     frames: list[Frame]
+    members: list[list[Any]]  # of an ExceptionGroup: a chain of `Raised` for each
 
 
 class Failure(NamedTuple):
@@ -41,6 +42,7 @@ class Failure(NamedTuple):
 class Reply(NamedTuple):
     """The end of a call on one rank."""
 
+    number: int  # of the request that it answers
     value: Payload | None
     failure: Failure | None
     printed: str

@@ -10,6 +10,8 @@ from typing import Any
 
 import cloudpickle
 
+from shardviz.runtime.transport.channel import Unreceived
+
 # A pickle and the buffers that it refers to. A channel carries it unopened, so that a value which
 # cannot be rebuilt is the failure of one call and not of the connection.
 Payload = list[pickle.PickleBuffer]
@@ -25,6 +27,8 @@ def pack(value: Any) -> Payload:
 
 def unpack(payload: Payload) -> Any:
     """Rebuild a value on top of the payload's own memory."""
+    if any(isinstance(buffer, Unreceived) for buffer in payload):
+        raise MemoryError("there is no room in memory for what was sent")
     return pickle.loads(payload[0], buffers=payload[1:])
 
 

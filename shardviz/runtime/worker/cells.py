@@ -58,9 +58,13 @@ def found(name: str, values: list[Any]) -> list[Any]:
     return values
 
 
+def keep_source(source: str, file: str) -> None:
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+
+
 def run_cell(source: str, file: str) -> CellValue | None:
     """Run a cell as IPython would, and show its last expression unless that is None."""
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    keep_source(source, file)
     tree = ast.parse(source, file)
     last = tree.body[-1] if tree.body else None
     if not isinstance(last, ast.Expr) or _ends_in_semicolon(source, last):

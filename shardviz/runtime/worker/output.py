@@ -1,7 +1,8 @@
 """What a rank shows while it works: what it prints, and how far it is.
 
 Descriptors 1 and 2 are one nameless file, which its supervisor holds too. A file, unlike a pipe,
-never blocks the writer, and still has the last output of a rank that died.
+never blocks the writer, and still has the last output of a rank that died. On Linux it is in
+memory, so that ranks start and print though the disk is full.
 """
 
 import ctypes
@@ -10,7 +11,10 @@ import sys
 import tempfile
 from typing import IO
 
+from shardviz.errors import RankError
+
 _HEAD, _TAIL = 1 << 16, 1 << 12  # bytes kept from either end of a flood
+_MOST_HELD = 1 << 26
 
 _done_here = 0.0
 
@@ -29,7 +33,17 @@ def nameless_file() -> IO[bytes]:
     """A file that leaves nothing on disk, and that any process only ever adds to."""
     import fcntl
 
-    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the caller closes it
+    file: IO[bytes]
+    try:
+        if hasattr(os, "memfd_create"):
+            file = open(os.memfd_create("shardviz"), "r+b", buffering=0)  # noqa: SIM115
+        else:
+            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the caller closes it
+    except OSError as error:
+        raise RankError(
+            f"Ranks need a temporary file for their output, and none can be made ({error}). "
+            "Make room in the temporary folder, or set TMPDIR to another."
+        ) from None
     fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
     return file
 
@@ -38,6 +52,13 @@ def tail(descriptor: int) -> str:
     """The end of such a file."""
     size = os.fstat(descriptor).st_size
     return os.pread(descriptor, _TAIL, max(0, size - _TAIL)).decode(errors="replace")
+
+
+def bound(descriptor: int) -> None:
+    """Empty such a file if it is flooded while its rank is stuck or between calls."""
+    if (size := os.fstat(descriptor).st_size) > _MOST_HELD:
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, f"… up to {size:,} bytes left out\n".encode())
 
 
 class Capture:
@@ -57,9 +78,11 @@ class Capture:
     def take_lines(self) -> str:
         """The whole lines printed since the last take, with the middle of a flood left out."""
         size = os.lseek(self._file, 0, os.SEEK_END)
+        if size < self._taken:  # `bound` has emptied it
+            self._taken = 0
         if size - self._taken > _HEAD + _TAIL:
             return self._take_flood(size)
-        data = os.pread(self._file, max(0, size - self._taken), self._taken)
+        data = os.pread(self._file, size - self._taken, self._taken)
         data = data[: data.rfind(b"\n") + 1]
         self._taken += len(data)
         return data.decode(errors="replace")

@@ -34,6 +34,8 @@ def claim_device(kind: str) -> tuple[str, str]:
             f"device='cuda' was asked for, but torch {torch.__version__} finds no GPU on "
             f"{socket.gethostname()}. Use device='cpu', or machines with GPUs and a CUDA build."
         )
+    # `leave` aborts the group, which NCCL's watchdog must not do too. torchrun sets this to 1.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
     torch.cuda.set_device(index)
     collectives.use_device(f"cuda:{index}")
@@ -117,9 +119,3 @@ def gpu_memory() -> int | None:
     from shardviz.collectives.groups import rank_device
 
     return None if rank_device().type == "cpu" else torch.cuda.memory_reserved()
-
-
-def follow(directory: str, path: list[str]) -> None:
-    """Find files and modules where the notebook finds them."""
-    os.chdir(directory)
-    sys.path[:] = path

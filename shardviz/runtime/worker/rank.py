@@ -1,5 +1,6 @@
 """A rank: it runs the notebook's calls, one at a time, until its connection closes."""
 
+import contextlib
 import ctypes
 import faulthandler
 import json
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 from shardviz.errors import InputError, RankError
 from shardviz.runtime import capacity
@@ -17,11 +18,12 @@ from shardviz.runtime.transport import handshake
 from shardviz.runtime.transport.channel import Channel
 from shardviz.runtime.transport.messages import Failure, Raised, RankInfo, Reply, Update
 from shardviz.runtime.transport.serialization import Payload, pack, unpack
-from shardviz.runtime.worker import process_group
+from shardviz.runtime.worker import process_group, surroundings
 from shardviz.runtime.worker.output import Capture, done_here, set_progress
 
 _UPDATE_EVERY = 0.25  # seconds
 _PR_SET_PDEATHSIG = 1
+_MOST_MEMBERS, _DEEPEST_GROUP = 8, 4  # of exception groups
 
 # What gloo, NCCL and the store say to a rank whose peer has gone.
 _PEER_IS_GONE = (
@@ -35,15 +37,31 @@ _PEER_IS_GONE = (
 )
 
 
-def serve(address: tuple[str, int], token: str, info: RankInfo, stack_file: int) -> None:
+def serve(
+    address: tuple[str, int], token: str, info: RankInfo, stack_file: int, lifeline: int
+) -> None:
     """Be this rank. SIGUSR1 writes its stack to `stack_file`, even while C code holds the GIL."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _end_with_supervisor(lifeline)
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=True)
     faulthandler.enable(2, all_threads=False)
     _settle_in(info)
     hello = {"role": "rank", "rank": info.rank, "generation": info.generation, "pid": os.getpid()}
     _Worker(handshake.connect(address, token, hello)).serve()
+
+
+def _end_with_supervisor(lifeline: int) -> None:
+    """Have Linux kill this rank and all that it starts, once the supervisor's pipe closes.
+
+    It needs no code to run here, so it holds while the rank is stuck. Elsewhere `_watch` does it.
+    """
+    import fcntl
+
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):  # a sandbox may lack these
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _settle_in(info: RankInfo) -> None:
@@ -72,7 +90,10 @@ class _Worker:
         self._sending = threading.Lock()
         self._in_call = False
         self._interruptible = False
+        self._pid = os.getpid()
         process_group.address = channel.socket.getsockname()[0]
+        os.register_at_fork(after_in_child=channel.close)  # only the rank speaks for the rank
+        surroundings.remember()
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
@@ -83,7 +104,7 @@ class _Worker:
         except ConnectionError:
             return
 
-    def _answer(self, kind: str, payloads: list[Payload]) -> None:
+    def _answer(self, number: int, kind: str, payloads: list[Payload]) -> None:
         value, failure = None, None
         if kind == "leave":
             process_group.leave()
@@ -93,21 +114,23 @@ class _Worker:
             try:
                 value = self._call(payloads)
             except BaseException as error:
+                if os.getpid() != self._pid:
+                    _end_child(error)
                 failure = _describe(error)
         with self._sending:
             self._in_call = False
-            printed = self._capture.take_rest()
-            self._channel.send(
-                Reply(
-                    value, failure, printed, process_group.is_joined(), process_group.gpu_memory()
-                )
-            )
+            state = process_group.is_joined(), process_group.gpu_memory()
+            self._channel.send(Reply(number, value, failure, self._capture.take_rest(), *state))
 
     def _call(self, payloads: list[Payload]) -> Payload:
         try:
             self._interruptible = True
+            surroundings.restore()
             (function, args), *own = map(unpack, payloads)
-            return pack(function(*own, *args))
+            result = function(*own, *args)
+            if os.getpid() != self._pid:
+                sys.exit()
+            return pack(result)
         finally:
             self._interruptible = False
 
@@ -123,7 +146,7 @@ class _Worker:
             with self._sending:
                 if self._in_call:
                     self._send_update()
-        os._exit(1)
+        os.killpg(0, signal.SIGKILL)
 
     def _send_update(self) -> None:
         update = Update(self._capture.take_lines(), done_here())
@@ -134,25 +157,51 @@ class _Worker:
                 os._exit(1)
 
 
+def _end_child(error: BaseException) -> NoReturn:
+    """A child that the user's function forked has left that function. End it as Python would."""
+    code = error.code if isinstance(error, SystemExit) else 1
+    try:
+        if not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        elif not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+    finally:
+        os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+
+
 def _describe(error: BaseException) -> Failure:
+    chain = _chain(error)
+    bad_input = str(error) if isinstance(error, InputError) else None
+    return Failure(list(map(_raised, chain)), any(map(_is_follow_on, chain)), bad_input)
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """An exception after those that led to it."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and not any(link is seen for seen in chain):
         chain.insert(0, link)
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
-    bad_input = str(error) if isinstance(error, InputError) else None
-    return Failure(list(map(_raised, chain)), any(map(_is_follow_on, chain)), bad_input)
+    return chain
 
 
-def _raised(error: BaseException) -> Raised:
+def _raised(error: BaseException, depth: int = 0) -> Raised:
     frames = [
         (frame.filename, frame.lineno or 0, frame.name, frame.line or "")
         for frame in traceback.extract_tb(error.__traceback__)
     ]
-    return Raised("".join(traceback.format_exception_only(error)).strip(), frames)
+    held = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    members = [
+        [_raised(link, depth + 1) for link in _chain(member) if link is not error]
+        for member in held[: _MOST_MEMBERS if depth < _DEEPEST_GROUP else 0]
+    ]
+    return Raised("".join(traceback.format_exception_only(error)).rstrip(), frames, members)
 
 
 def _is_follow_on(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_follow_on, error.exceptions))
     if isinstance(error, RankError):
         return error.rank not in (None, int(os.environ["RANK"]))
     if isinstance(error, RuntimeError):
@@ -162,5 +211,5 @@ def _is_follow_on(error: BaseException) -> bool:
 
 def serve_from_stdin() -> None:
     """The start of a rank that is a fresh process. Its token must not be in a command line."""
-    (host, port), token, info, stack_file, sys.path[:] = json.loads(sys.stdin.readline())
-    serve((host, port), token, RankInfo(*info), stack_file)
+    (host, port), token, info, files, sys.path[:] = json.loads(sys.stdin.readline())
+    serve((host, port), token, RankInfo(*info), *files)

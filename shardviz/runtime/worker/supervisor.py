@@ -26,7 +26,6 @@ from shardviz.runtime.worker import output
 from shardviz.runtime.worker.rank import serve
 
 _TICK = 0.05  # seconds between looks at the ranks
-_STACK_PATIENCE = 2.0
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _FRESH = "from shardviz.runtime.worker import rank; rank.serve_from_stdin()"
 
@@ -48,12 +47,14 @@ class Supervisor:
                 if orders.select(_TICK):
                     self._obey(*self._channel.receive())
                 self._report_exits()
+                for process in self._ranks.values():
+                    process.bound_output()
         except ConnectionError:
             pass  # the notebook has closed the cluster, or has ended
         finally:
             self._kill(list(self._ranks))
 
-    def _obey(self, order: str, details: Any) -> None:
+    def _obey(self, order: str, details: Any, patience: float = 0) -> None:
         if order == "start":
             self._start(details)
             return
@@ -61,7 +62,7 @@ class Supervisor:
         if order == "kill":
             self._kill(ranks)
         elif order == "stacks":
-            self._send_stacks(ranks)
+            self._send_stacks(ranks, patience)
         elif order == "memory":
             self._channel.send(Memory({rank: self._ranks[rank].memory() for rank in ranks}))
         elif order == "interrupt":
@@ -93,10 +94,10 @@ class Supervisor:
                 self._channel.send(Exit(rank, process.info.generation, code, process.last_output()))
                 self._kill([rank])
 
-    def _send_stacks(self, ranks: list[int]) -> None:
+    def _send_stacks(self, ranks: list[int], patience: float) -> None:
         for rank in ranks:
             self._ranks[rank].ask_for_stack()
-        deadline = time.monotonic() + _STACK_PATIENCE
+        deadline = time.monotonic() + patience
         before = None
         while True:
             time.sleep(_TICK)
@@ -145,21 +146,25 @@ class RankProcess:
         self._stack = output.nameless_file()
         self._code: int | None = None
         self._fresh: subprocess.Popen[bytes] | None = None
+        lifeline, self._lifeline = os.pipe()
+        self._files = self._stack.fileno(), lifeline  # what `serve` takes
         if forks():
             self._pid = fork(lambda: self._become_rank(address, token, forget_parent))
         else:
             self._pid = self._spawn(address, token)
+        os.close(lifeline)
 
     def _become_rank(
         self, address: tuple[str, int], token: str, forget_parent: Callable[[], None]
     ) -> None:
         forget_parent()
+        os.close(self._lifeline)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         os.dup2(self._output.fileno(), 1)
         os.dup2(self._output.fileno(), 2)
-        serve(address, token, self.info, self._stack.fileno())
+        serve(address, token, self.info, *self._files)
 
     def _spawn(self, address: tuple[str, int], token: str) -> int:
         self._fresh = subprocess.Popen(
@@ -167,13 +172,13 @@ class RankProcess:
             stdin=subprocess.PIPE,
             stdout=self._output,
             stderr=self._output,
-            pass_fds=[self._stack.fileno()],
+            pass_fds=self._files,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             process_group=0,
         )
         assert self._fresh.stdin is not None
         with self._fresh.stdin as pipe:
-            orders = [address, token, self.info, self._stack.fileno(), sys.path]
+            orders = [address, token, self.info, self._files, sys.path]
             pipe.write(json.dumps(orders).encode())
         return self._fresh.pid
 
@@ -207,6 +212,9 @@ class RankProcess:
     def last_output(self) -> str:
         return output.tail(self._output.fileno())
 
+    def bound_output(self) -> None:
+        output.bound(self._output.fileno())
+
     def ask_for_stack(self) -> None:
         self._stack.truncate(0)
         self.send_signal(signal.SIGUSR1)
@@ -221,3 +229,4 @@ class RankProcess:
     def close_files(self) -> None:
         self._output.close()
         self._stack.close()
+        os.close(self._lifeline)

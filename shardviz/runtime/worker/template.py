@@ -59,17 +59,25 @@ def preload() -> None:
     gc.enable()
 
 
-def main(notebook: int) -> None:
+def main(notebook: int, endings: int) -> None:
+    """The file `endings` gets a line for each supervisor that ends: its request, and exit code."""
     _preload_unless_orphaned(notebook)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system reaps the supervisors
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, nothing could be waited for
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    numbers: dict[int, int] = {}  # of their requests, by supervisor
     with open(0, "rb", buffering=0, closefd=False) as requests:
         while os.getppid() == notebook:
-            if not select.select([requests], [], [], 0.5)[0]:
+            for pid in list(numbers):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    code = os.waitstatus_to_exitcode(status)
+                    os.write(endings, f"{numbers.pop(pid)} {code}\n".encode())
+            if not select.select([requests], [], [], 0.2)[0]:
                 continue
             if not (line := requests.readline()):
                 break
-            fork(functools.partial(_supervise, json.loads(line), os.getpid()))
+            request = json.loads(line)
+            numbers[fork(functools.partial(_supervise, request, os.getpid()))] = request["number"]
     os._exit(0)  # unloading torch takes a second
 
 
@@ -92,7 +100,6 @@ def _preload_unless_orphaned(notebook: int) -> None:
 
 
 def _supervise(request: dict[str, Any], template: int) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.environ.clear()
     os.environ.update({**request["environment"], **SINGLE_THREADED})
     sys.path[:] = request["path"]
