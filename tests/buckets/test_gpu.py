@@ -14,6 +14,7 @@ from shardviz.buckets.kernels.cpu import sort_on_cpu
 from shardviz.buckets.model import jagged
 from shardviz.buckets.on_rank import Request, engines, loads, summarize
 from tests.buckets.references import CASES, random_batch, random_layout
+from tests.compute.triton_compiler import compiled_kernels
 from tests.references import require
 
 
@@ -54,30 +55,35 @@ def test_triton_kernels_under_the_interpreter():
 
 @pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 @pytest.mark.parametrize(
-    ("name", "width"), [("_route", "*i64"), ("_route", "*i32"), ("_place", "*i64")]
+    ("world", "features", "count", "dtype", "traced"),
+    [
+        (1, 1, 1, torch.int64, True),
+        (8, 1, 32, torch.int32, False),
+        (1, 3, 5, torch.int32, False),
+        (8, 26, 5, torch.int64, True),
+        (2**15, 2, 16, torch.int64, True),
+    ],
 )
-def test_triton_kernels_compile_for_an_h100(name, width):
-    # The interpreter passes much that the compiler refuses.
-    triton = require("triton")
-    from shardviz.buckets.kernels import gpu
+def test_triton_kernels_compile_for_an_h100(world, features, count, dtype, traced):
+    layout = sv.buckets.Layout([sv.buckets.Table(f"f{i}", 99_999) for i in range(features)], world)
+    lengths = torch.tensor([count] + [0] * (features - 1), dtype=dtype)
+    batch = jagged.from_parts(lengths, torch.arange(count, dtype=dtype), layout.features)
+    with compiled_kernels() as names:
+        from shardviz.buckets.kernels.gpu import MOST_SCANNED_RANKS, sort_on_gpu
 
-    kernel = getattr(gpu, name)
-    constants = {
-        "features": 26,
-        "fields": 8,
-        "world": 8,
-        "scanned": 8,
-        "block": gpu.BLOCK,
-        "traced": True,
-    }
-    constants = {one: value for one, value in constants.items() if one in kernel.arg_names}
-    types = {"ranks": "*i16", "count": "i32", "samples": "i32"}
-    types |= dict.fromkeys(["ids", "local_ids", "new_ids"], width)
-    types |= dict.fromkeys(["new_lengths", "block_counts"], "*i32")
-    types |= dict.fromkeys(constants, "constexpr")
-    signature = {one: types.get(one, "*i64") for one in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, constants)
-    assert triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]
+        sort_on_gpu(batch, layout._arrays, traced)
+    assert names == ({"_route", "_place"} if world <= MOST_SCANNED_RANKS else {"_route"})
+
+
+@pytest.mark.gpu
+def test_every_argument_may_be_on_the_gpu():
+    layout = sv.buckets.Layout([sv.buckets.Table(name, 10) for name in "ab"], 2)
+    parts = [torch.tensor(part) for part in ([2, 0, 1], [7, 1, 5], [2, 1])]
+    here, there = (
+        sv.buckets.bucketize(lengths, ids, layout, batch_sizes=sizes)
+        for lengths, ids, sizes in (parts, [part.cuda() for part in parts])
+    )
+    assert there.ids.is_cuda and there.ids.tolist() == here.ids.tolist() == [1, 2, 0]
 
 
 @pytest.mark.gpu

@@ -2,13 +2,16 @@ import os
 import subprocess
 import sys
 import threading
+from functools import cache
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
-from shardviz.compute import in_threads, spans
+from shardviz.compute import gpu, in_threads, spans
+from tests.references import require
 
 
 @pytest.fixture
@@ -53,3 +56,18 @@ def test_a_kernel_runs_where_no_cache_can_be_written(tmp_path):
         [sys.executable, tmp_path / "program.py"], env=os.environ | nowhere, text=True
     )
     assert printed == "42 None\n"
+
+
+@pytest.mark.parametrize(("compiler", "said"), [(None, "gcc or clang"), ("no-cc", "no-cc")])
+def test_without_a_c_compiler_triton_is_passed_over_with_one_warning(compiler, said, monkeypatch):
+    require("triton")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    if compiler:
+        monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(gpu, "_triton_works", cache(gpu._triton_works.__wrapped__))
+    with FakeTensorMode():
+        ids = torch.empty(3, device="cuda")
+    with pytest.warns(UserWarning, match=f"by way of the CPU.*C compiler, and {said} is") as seen:
+        assert not gpu.uses_triton(ids) and not gpu.uses_triton(ids)
+    assert len(seen) == 1

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import shardviz as sv
+from tests.compute.triton_compiler import compiled_kernels
 from tests.references import require
 from tests.splits import interpreted, reference
 
@@ -24,23 +25,25 @@ def test_the_kernels_give_the_rules_bits_under_the_interpreter():
 
 
 @pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
-@pytest.mark.parametrize(("key", "shift"), [("i64", 55), ("i32", 23)])
 @pytest.mark.parametrize(
-    "name", ["_hash_all", "_top_bytes", "_settle", "_count_labels", "_scatter"]
+    ("dtype", "count", "salt", "last"),
+    [
+        (torch.int64, 1, 1, (1, 1)),
+        (torch.int64, 32, -(2**62), (2**30, 2**62)),
+        (torch.int32, 1, 0, (-1, 1)),
+        (torch.int32, 5, 0, (2**29, 2**31 - 1)),
+    ],
 )
-def test_the_kernels_compile_for_an_h100(name, key, shift):
-    # The interpreter runs any Python, and so passes much that the compiler refuses.
-    triton = require("triton")
-    from shardviz.splits.kernels import gpu
+def test_the_kernels_compile_for_an_h100(dtype, count, salt, last):
+    keys, shift = torch.arange(count, dtype=dtype), 8 * dtype.itemsize - 9
+    with compiled_kernels() as names:
+        from shardviz.splits.kernels import gpu
 
-    kernel, constants = getattr(gpu, name), {"shift": shift, "block": gpu.BLOCK}
-    types = {"tops": "*u8", "labels": "*u8", "counts": "*i64", "starts": "*i64", "count": "i32"}
-    types |= dict.fromkeys(["salt", "last_train", "last_val"], key)
-    types |= dict.fromkeys(constants, "constexpr")
-    signature = {one: types.get(one, f"*{key}") for one in kernel.arg_names}
-    used = {one: value for one, value in constants.items() if one in signature}
-    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-    assert triton.compile(triton.compiler.ASTSource(kernel, signature, used), target).asm["cubin"]
+        gpu.hashes(keys, salt)
+        labels, *_ = gpu.top_bytes(keys, salt, shift)
+        gpu.settle(keys, salt, shift, last, labels)
+        gpu.by_label(keys, labels)
+    assert names == {"_hash_all", "_top_bytes", "_settle", "_count_labels", "_scatter"}
 
 
 @pytest.mark.gpu

@@ -33,6 +33,13 @@ def _search(edges, low, width, values):
 
 
 @triton.jit
+def _search_fixed(edges, low, width: tl.constexpr, values):
+    if width > 1:  # Triton 3.6 cannot compile a loop that it knows will never run
+        low = _search(edges, low, tl.full([], width, tl.int64), values)
+    return low
+
+
+@triton.jit
 def _route(
     ids,
     offsets,
@@ -64,10 +71,10 @@ def _route(
         id_ = id_.to(tl.uint32, bitcast=True)
     id_ = id_.to(tl.uint64)
 
-    feature = _search(feature_offsets, zeros, tl.full([], features, tl.int64), at)
+    feature = _search_fixed(feature_offsets, zeros, features, at)
     route = numbers + feature * fields
     own_starts = feature * (world + 1)
-    rank = _search(starts, own_starts, tl.full([], world, tl.int64), id_) - own_starts
+    rank = _search_fixed(starts, own_starts, world, id_) - own_starts
     local = id_ - tl.load(starts + own_starts + rank).to(tl.uint64)
     outside = real & (id_ >= tl.load(route + _LIMIT).to(tl.uint64))
     if tl.max(outside.to(tl.int32), 0) > 0:  # 64-bit division is slow, and seldom needed

@@ -145,5 +145,6 @@ def by_label(values: Tensor, labels: Tensor) -> list[Tensor]:
     counts = labels.new_empty((3, _blocks(values)), dtype=torch.int64)
     _launch(_count_labels, labels, counts)
     output = torch.empty_like(values)
-    _launch(_scatter, values, labels, counts.flatten().cumsum(0) - counts.flatten(), output)
-    return list(output.split(counts.sum(dim=1).tolist()))
+    starts = counts.flatten().cumsum(0).view_as(counts) - counts
+    _launch(_scatter, values, labels, starts, output)
+    return list(output.tensor_split(starts[1:, 0].tolist()))
