@@ -66,10 +66,10 @@ def gpu_holding(value: Any, depth: int = 3) -> torch.device | None:
     device = value.device if isinstance(value, torch.Tensor) else value
     if isinstance(device, torch.device):
         return device if device.type == "cuda" else None
-    if isinstance(value, Mapping) or hasattr(value, "stride_per_key"):
+    if isinstance(value, Mapping) or hasattr(type(value), "stride_per_key"):
         parts = value.values()
         value = [parts] if isinstance(parts, torch.Tensor) else [*islice(parts, _ITEMS_SEARCHED)]
-    elif hasattr(value, "edge_stores"):  # PyG's graphs
+    elif hasattr(type(value), "edge_stores"):  # PyG's graphs
         value = value.edge_stores
     if not depth or not isinstance(value, list | tuple):
         return None

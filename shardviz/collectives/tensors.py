@@ -94,11 +94,10 @@ def _rebuild(
     data: Any, dtype: torch.dtype, shape: tuple[int, ...], requires_grad: bool, was_on_gpu: bool
 ) -> torch.Tensor:
     tensor = torch.empty(0, dtype=dtype, device=CPU)
-    if 0 in shape:
-        tensor.resize_(shape)
-    else:
-        tensor.set_(_storage_of(data), 0, shape)
-    return tensor.to(rank_device() if was_on_gpu else CPU).requires_grad_(requires_grad)
+    if 0 not in shape:
+        tensor.set_(_storage_of(data))
+    device = rank_device() if was_on_gpu else CPU
+    return tensor.resize_(shape).to(device).requires_grad_(requires_grad)
 
 
 def _storage_of(data: Any) -> Any:

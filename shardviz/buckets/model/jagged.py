@@ -115,7 +115,8 @@ def _batch_sizes(given: Sequence[int] | None, samples: int, features: int) -> li
                 "batch_sizes=."
             )
         return [samples // features] * features
-    sizes = [whole("A batch size", size, 0, samples) for size in np.ravel(given).tolist()]
+    listed = np.ravel(given.tolist() if isinstance(given, torch.Tensor) else given).tolist()
+    sizes = [whole("A batch size", size, 0, samples) for size in listed]
     if len(sizes) != features or sum(sizes) != samples:
         raise InputError(
             f"batch_sizes has {len(sizes)} entries that add up to {sum(sizes)}, but there are "

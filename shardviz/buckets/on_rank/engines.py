@@ -17,7 +17,7 @@ from shardviz.buckets.model.bucketizing import bucketize
 from shardviz.buckets.model.layout import Layout
 from shardviz.buckets.model.routes import Route
 from shardviz.buckets.model.tables import Table
-from shardviz.collectives.transport import allocate
+from shardviz.collectives.tensors import allocate
 from shardviz.ids import Ids
 
 FULLEST = 0.65  # of a hash table; past this, probes grow long

@@ -10,9 +10,9 @@ import torch
 
 from shardviz.buckets.model.bucketizing import Bucketized, checked_batch, sort_batch
 from shardviz.buckets.model.layout import Layout
-from shardviz.collectives import all_gather, exchange, rank_and_size, together
+from shardviz.collectives import all_gather, exchange, own_gpu, rank_and_size, together
 from shardviz.collectives.groups import Group
-from shardviz.collectives.transport import allocate
+from shardviz.collectives.tensors import allocate
 from shardviz.errors import InputError
 
 
@@ -49,7 +49,7 @@ def input_dist(
     Bad input on one rank raises on all of them.
     """
     size = rank_and_size(group)[1]
-    with together(group):
+    with together(group, (ids, lengths)):
         batch, layout = checked_batch(lengths, ids, layout, weights, batch_sizes)
         if layout.world_size != size:
             raise InputError(
@@ -57,14 +57,16 @@ def input_dist(
                 f"Use Layout(tables, world_size={size})."
             )
         sent = sort_batch(batch, layout, positions, permute)
-    _require_agreement(sent, layout, group)
+    with own_gpu(group, sent.ids):
+        _require_agreement(sent, layout, group)
 
     by_feature = sent.lengths.view(size, len(batch.lengths)).split(batch.batch_sizes, dim=1)
     sums = [part.sum(1, dtype=part.dtype) for part in by_feature]
     ids_out = torch.stack(sums, 1).cpu().long()
     samples_out = torch.tensor(batch.batch_sizes).expand(size, -1)
     ones = [1] * size
-    sizes_in = exchange(torch.stack([samples_out, ids_out], 1), ones, group, ones)[0]
+    with own_gpu(group, sent.ids):
+        sizes_in = exchange(torch.stack([samples_out, ids_out], 1), ones, group, ones)[0]
     samples = samples_out.numpy(), sizes_in[:, 0].numpy()
     counts = ids_out.numpy(), sizes_in[:, 1].numpy()
     return Received(

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from shardviz.collectives import all_gather, together
+from shardviz.collectives import all_gather, own_gpu, together
 from shardviz.collectives.groups import Group
 from shardviz.errors import InputError
 from shardviz.ids import Ids
@@ -57,7 +57,8 @@ def split_nodes(
             raise InputError(f"Node types must be strings, but ids has the keys {list(ids)[:5]}.")
         return {name: Ids.of(values, f"ids[{name!r}]") for name, values in ids.items()}
 
-    parts = _split(read, method, val, test, hash, seed, group)
+    with own_gpu(group, ids):
+        parts = _split(read, method, val, test, hash, seed, group)
     return parts if isinstance(ids, Mapping) else parts[NODE]
 
 
@@ -94,7 +95,8 @@ def split_edges(
                 anchors[edge_type[2 * end]].append(columns[end])
         return {name: _each_once(columns, name) for name, columns in anchors.items()}
 
-    parts = _split(read, method, val, test, hash, seed, group)
+    with own_gpu(group, edges):
+        parts = _split(read, method, val, test, hash, seed, group)
     return parts if isinstance(edges, Mapping) else parts[NODE]
 
 
