@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,32 +11,65 @@ from shardviz.report import PathLike, Report
 if TYPE_CHECKING:
     import ipywidgets
 
+    from shardviz.display.live.board import Board
+
 
 class Dashboard:
-    """Reports in tabs, under one rank selector. Shown in a cell, it is live."""
+    """Reports in tabs, under one rank selector. Shown in a cell, it is live.
+
+    `reports`, `rank` and `to_html` follow the screen: of several views, the one last changed.
+    """
 
     def __init__(self, reports: tuple[Report, ...]) -> None:
-        self.reports = reports
+        self._given = reports
+        self._board: Board | None = None
+
+    @property
+    def reports(self) -> tuple[Report, ...]:
+        """The reports, with the changes made through the controls."""
+        return self._given if self._board is None else tuple(self._board.reports)
+
+    @reports.setter
+    def reports(self, reports: tuple[Report, ...]) -> None:
+        self._given, self._board = reports, None
+
+    @property
+    def rank(self) -> int:
+        """The shared selector's value. It can be set."""
+        return 0 if self._board is None else self._board.rank
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        self._shown().rank = rank
 
     def widget(self) -> ipywidgets.VBox:
-        """A new live view. Its `.rank` is the shared selector's value."""
+        """A new live view of the reports as they were given."""
         from shardviz.display.live.board import Board
 
-        return Board(self.reports, tabbed=True)
+        return Board(self._given, tabbed=True, on_change=self._follow)
 
     def to_html(self, path: PathLike) -> Path:
-        """Write one offline page with the same tabs and rank selector."""
+        """Write what is shown as one offline page, with the same tabs and rank selector."""
+        from shardviz.display.drawing.scene import Scene
         from shardviz.display.static.page import offline_page
         from shardviz.io.output import write_text
 
-        return write_text(path, offline_page(self.reports, tabbed=True))
+        if self._board is not None:
+            return self._board.to_html(path)
+        return write_text(path, offline_page([*map(Scene.of, self._given)], tab=0))
 
-    @cached_property
+    def _follow(self, board: Board) -> None:
+        self._board = board
+
     def _shown(self) -> ipywidgets.VBox:
-        return self.widget()
+        is_closed = self._board is None or self._board.comm is None
+        return self.widget() if is_closed else self._board
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return self._shown._repr_mimebundle_(**options)
+        return self._shown()._repr_mimebundle_(**options)
+
+    def _display_(self) -> Any:
+        return self._shown()._display_()
 
     def __repr__(self) -> str:
         return "\n".join(report.headline for report in self.reports)

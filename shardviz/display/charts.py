@@ -41,9 +41,12 @@ def rank_bars(
 ) -> Panel:
     """A stacked bar per rank, from each series' values by rank; a click chooses the rank.
 
-    Keep to eight series or so. In a large world, a bar is the busiest of a run of ranks.
+    Keep to eight series or so. In a large world, a bar is the busiest of a run of ranks. A rank
+    whose values are all NaN has no bar, and is left out of the mean.
     """
     values = np.array([np.asarray(row, dtype=float) for row in series.values()])
+    known = ~np.isnan(values).all(axis=0)
+    values = np.nan_to_num(values)
     totals = values.sum(axis=0)
     ranks = len(totals)
     run = -(-ranks // MOST_BARS)
@@ -52,10 +55,13 @@ def rank_bars(
     if run > 1:
         note = f"Each bar is the busiest of {run} neighbouring ranks. {note}".strip()
 
+    def total(one: int) -> str:
+        return amount(totals[one], y.unit) if known[one] else "–"
+
     def describe(one: int) -> str:
         parts = zip(series, values[:, one], strict=True) if len(series) > 1 else ()
         lines = [f"{shorten(name)}: {amount(value, y.unit)}" for name, value in parts]
-        return "\n".join([f"rank {one}: {amount(totals[one], y.unit)}", *lines])
+        return "\n".join([f"rank {one}: {total(one)}", *lines])
 
     marks: list[Mark] = []
     for index, name in enumerate(series):
@@ -69,15 +75,17 @@ def rank_bars(
             width=(0.5 if ranks < 3 else 0.76) * run,
             hover=[describe(one) for one in shown] if top else None,
             pick=Pick("rank", shown) if top else None,
-            text=[amount(total, y.unit) for total in totals] if labelled else None,
+            text=[*map(total, range(ranks))] if labelled else None,
         )
         marks.append(bars)
-    if mean and ranks > 1:
-        marks.append(Guide(y=totals.mean(), name=f"mean {amount(totals.mean(), y.unit)}"))
+    if mean and known.sum() > 1:
+        average = totals[known].mean()
+        marks.append(Guide(y=average, name=f"mean {amount(average, y.unit)}"))
     if rank is not None and ranks > 1:
         first = rank - rank % run
         marks.append(Band(x=(first - 0.5, first + run - 0.5)))
-    return Panel(title, marks, x=rank_axis(ranks), y=y, note=note, wide=wide, hover_by="x")
+    x = rank_axis(len(starts) * run)  # the last run may be short, and its bar is not
+    return Panel(title, marks, x=x, y=y, note=note, wide=wide, hover_by="x")
 
 
 def ranked_bars(

@@ -4,11 +4,12 @@ Every function escapes a plain `str` and passes on `Markup`. Styles are inline, 
 notebook drops `<style>`, and use JupyterLab's variables, so that they follow its theme.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 from markupsafe import Markup, escape
 
 from shardviz.display import palette
@@ -118,17 +119,49 @@ def table(
     return body + paragraph(faint(f"{counted(hidden, 'more row')} not shown.")) if hidden else body
 
 
-def frame_table(frame: Any, *, most: int = 12) -> Markup:
-    """A DataFrame as a table. Columns of ids or hashes are written without separators."""
+def frame_table(frame: Any, *, most: int = 12, units: Mapping[str, str] | None = None) -> Markup:
+    """A DataFrame as a table. Columns of ids or hashes are written without separators.
+
+    A column has its unit from `units`, or from the word "bytes" or "seconds" in its name.
+    """
     head = frame.head(most)
     names = [str(name) for name in head.columns]
     exact = [i for i, name in enumerate(names) if name.split("_")[-1] in ("id", "node", "hash")]
-    rows = [
-        [str(cell) if i in exact else cell for i, cell in enumerate(row)]
-        for row in head.itertuples(index=False)
-    ]
+    found = [(units or {}).get(name) or unit_in(name) for name in names]
+
+    def written(column: int, cell: object) -> object:
+        if _is_missing(cell):
+            return None
+        if column in exact:
+            return str(cell)
+        return _with_unit(cell, found[column]) if found[column] != "number" else cell
+
+    rows = [[*map(written, range(len(row)), row)] for row in head.itertuples(index=False)]
+    measured = [i for i, unit in enumerate(found) if unit != "number" and _has_numbers(head, i)]
     header = [name.replace("_", " ") for name in names]
-    return table(header, rows, most=most, total=len(frame), right=exact)
+    return table(header, rows, most=most, total=len(frame), right=[*exact, *measured])
+
+
+def unit_in(column: str) -> str:
+    """The unit that a column's name states.
+
+    >>> unit_in("bytes_per_rank"), unit_in("step_seconds_before"), unit_in("rows")
+    ('bytes', 'seconds', 'number')
+    """
+    words = column.replace(" ", "_").split("_")
+    return next((word for word in words if word in ("bytes", "seconds")), "number")
+
+
+def _with_unit(cell: Any, unit: str) -> object:
+    return amount(cell, unit) if _is_number(cell) else cell
+
+
+def _has_numbers(frame: Any, column: int) -> bool:
+    return any(map(_is_number, frame.iloc[:, column]))
+
+
+def _is_missing(cell: object) -> bool:
+    return cell is None or type(cell).__name__ == "NAType" or (_is_number(cell) and cell != cell)
 
 
 def _is_number(cell: object) -> bool:
@@ -138,11 +171,12 @@ def _is_number(cell: object) -> bool:
 def _cell(cell: Any) -> object:
     if isinstance(cell, Markup):
         return cell
-    if cell is None or (_is_number(cell) and cell != cell):
+    if _is_missing(cell):
         return faint("–")
     if _is_number(cell):
         return f"{cell:,}" if isinstance(cell, Integral) else amount(cell)
-    words = ", ".join(map(str, cell)) if isinstance(cell, list | tuple) else str(cell)
+    is_list = isinstance(cell, list | tuple | np.ndarray)  # a saved report's lists open as arrays
+    words = ", ".join(map(str, cell)) if is_list else str(cell)
     words = words if len(words) <= LONGEST_CELL else words[:LONGEST_CELL] + "…"
     if max(map(len, words.split()), default=0) <= LONGEST_UNBROKEN:
         return words

@@ -142,10 +142,11 @@ class Report(Generic[Facts]):
 
     def to_html(self, path: PathLike) -> Path:
         """Write the view as one offline page that keeps its rank selector."""
+        from shardviz.display.drawing.scene import Scene
         from shardviz.display.static.page import offline_page
         from shardviz.io.output import write_text
 
-        return write_text(path, offline_page([self]))
+        return write_text(path, offline_page([Scene.of(self)]))
 
     def to_json(self) -> str:
         """Everything in the report, as JSON text."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from shardviz.report.base import Report
@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 class ComparisonFacts:
     title: str
     unit: str
+    units: dict[str, str] = field(default_factory=dict)
 
 
 class Comparison(Report[ComparisonFacts]):
     """What changed between two reports. Each of its `frames` is also an attribute.
 
     The first frame is the summary; its `before` and `after` columns, if any, are drawn as bars
-    named by its other columns. `title` and `unit` ("number", "bytes") say what they count.
+    named by the columns before them. `title` says what they count. `unit` ("number", "bytes",
+    "seconds", "percent") is that of every frame's `before`, `after` and `change`. `units` has the
+    exceptions, by frame. Any other column states its unit in its name, as `peak_bytes` does.
     """
 
     kind = "comparison"
@@ -40,8 +43,9 @@ class Comparison(Report[ComparisonFacts]):
         findings: Iterable[Finding] = (),
         title: str = "Before and after",
         unit: str = "number",
+        units: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(ComparisonFacts(title, unit), frames, origin)
+        super().__init__(ComparisonFacts(title, unit, dict(units or {})), frames, origin)
         self._stated = headline
         self._found = list(findings)
 

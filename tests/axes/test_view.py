@@ -3,12 +3,13 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 import shardviz as sv
 from shardviz.display import Boxes
 from shardviz.display.drawing.scene import Scene
-from tests.axes.cases import MATMUL, TRIMMING
+from tests.axes.cases import MATMUL, TRIMMING, random_conflict, seeds
 from tests.references import require
 
 HOSTILE = "<img src=x onerror=alert(1)> $x$ %{y} 数据"
@@ -75,7 +76,7 @@ def test_strategy_step_tensor_and_dims(show):
     fields["step"].input.value = 2
     assert "Candidates in step 2" in drawn(board) and "Decided by: gain" in drawn(board)
     fields["tensor"].input.value = "operand 0"
-    assert "Operand 0 before" in drawn(board) and "dim 2" not in drawn(board)
+    assert "Operand 0 before" in drawn(board) and "dim 2, whole" not in drawn(board)
     fields["across"].input.value = 2
     assert "dim 2, whole" in drawn(board) and "Drawn at index 0 of dim 1" in drawn(board)
     fields["down"].input.value = 2
@@ -86,7 +87,7 @@ def test_strategy_step_tensor_and_dims(show):
 
 def test_what_a_rank_keeps_drops_and_receives():
     plan = sv.axes.reshard_plan((8, 8), ("x", None), (None, "x"), mesh="x=4")
-    before, after, *_ = Scene.of(plan).at_rank(1).blocks
+    _, before, after, *_ = Scene.of(plan).at_rank(1).blocks
 
     def rectangles(panel):
         named = [mark for mark in panel.marks if isinstance(mark, Boxes) and mark.name]
@@ -94,7 +95,7 @@ def test_what_a_rank_keeps_drops_and_receives():
 
     assert rectangles(before) == {"keeps": [(2, 4, 2, 4)], "drops": [(0, 2, 2, 4), (4, 8, 2, 4)]}
     assert rectangles(after) == {"keeps": [(2, 4, 2, 4)], "receives": [(2, 4, 0, 2), (2, 4, 4, 8)]}
-    assert after.note == "Rank 1 keeps 16 B and receives 48 B."
+    assert after.note == "Rank 1 holds [0:8, 2:4]. It keeps [2:4, 2:4], 16 B, and receives 48 B."
     assert list(after.marks[-1].pick.values) == [0, 1, 2, 3]
 
 
@@ -143,3 +144,71 @@ def test_the_dashboards_page_for_a_rank(tmp_path):
     page = sv.dashboard(*reports()).to_html(tmp_path / "page.html").read_text()
     for words in ("Rank 3 is at", "Rank 3 holds [9:9, 0:4]", "Rank 3 sent"):
         assert words in page
+
+
+def held(shape, sharding, mesh, rank):
+    mask = np.zeros(shape, bool)
+    mask[sv.axes.tiles(shape, sharding, mesh=mesh).slices(rank)] = True
+    return mask
+
+
+def random_spec(rng, ndim):
+    places = {axis: rng.randrange(ndim + 1) for axis in rng.sample("xy", 2)}
+    return tuple(tuple(a for a in places if places[a] == dim) or None for dim in range(ndim))
+
+
+def test_colours_are_those_of_the_true_tiles_in_the_slice_that_is_named():
+    mesh = {"x": 2, "y": 4}
+    for rng in seeds(60):
+        shape = tuple(rng.choice([1, 3, 4, 8]) for _ in range(rng.randint(3, 5)))
+        ends, rank = [random_spec(rng, len(shape)) for _ in "ab"], rng.randrange(8)
+        down, across = rng.sample(range(len(shape)), 2)
+        scene = Scene.of(sv.axes.reshard_plan(shape, *ends, mesh=mesh)).at_rank(rank)
+        _, *panels = scene.choose("down", down).choose("across", across).blocks[:3]
+        old, new = (held(shape, end, mesh, rank) for end in ends)
+        for panel, verb, own in zip(panels, ("drops", "receives"), (old, new), strict=True):
+            at = {int(d): int(i) for i, d in re.findall(r"index (\d+) of dim (\d)", panel.note)}
+            assert at.keys() == set(range(len(shape))) - {down, across}
+            plane = tuple(at.get(dim, slice(None)) for dim in range(len(shape)))
+            for name, truth in (("keeps", old & new), (verb, own & ~(old & new))):
+                painted = np.zeros((shape[down], shape[across]), bool)
+                for m in (mark for mark in panel.marks if mark.name == name):
+                    for x0, x1, y0, y1 in np.array([m.x0, m.x1, m.y0, m.y1], int).T:
+                        painted[y0:y1, x0:x1] = True
+                assert (painted == (truth[plane] if down < across else truth[plane].T)).all()
+            differs = (own & ~(old & new) & (old & new).any(tuple(at), keepdims=True)).any()
+            assert ("not drawn" in panel.note) == differs
+
+
+def test_a_change_in_a_dim_that_is_not_drawn_is_named():
+    ends = ("x", "y", None, None), (None, None, "y", "x")
+    plan = sv.axes.reshard_plan((8, 16, 32, 64), *ends, mesh="x=2, y=4")
+    about, before, after, *_ = Scene.of(plan).at_rank(5).blocks
+    assert "x=2" in about.body and "8×16×32×64 float32" in about.body
+    assert "holds [4:8, 4:8, 0:32, 0:64]. It keeps [4:8, 4:8, 8:16, 32:64]" in before.note
+    assert "drops all that lies outside 32:64 of dim 3" in before.note
+    assert "receives all that lies outside 4:8 of dim 0" in after.note
+    for panel in (before, after):
+        assert panel.note.endswith("Drawn at index 4 of dim 0 and index 32 of dim 3.")
+
+
+def test_every_tensor_of_a_large_plan_can_be_edited(show):
+    rule = sv.axes.elementwise(*[(8, 8)] * 7)
+    board, fields = show(sv.axes.resolve(rule, mesh="x=2", operands=[("x",)] + [None] * 6))
+    fields["mesh"].input.value = "y=4"  # refused until operand 0 follows
+    fields["group"].input.value = 1
+    fields["result 0"].input.value = "(None, 'y')"
+    assert board.reports[0].mesh.size == 2 and fields["result 0"].message.value
+    fields["group"].input.value = 0
+    fields["operand 0"].input.value = "('y', None)"
+    assert str(board.reports[0]._problem.given[-1]) == '[{}, {"y"}]'
+    assert not any(field.message.value for field in fields.values())
+
+
+def test_no_step_lists_a_candidate_twice():
+    mesh = sv.axes.as_mesh("x=4, y=2, z=2")
+    rules = [sv.axes.as_rule(MATMUL["rule"]), sv.axes.as_rule("([i, j])->([j, i]) {i=8, j=8}")]
+    cases = [random_conflict(rng, mesh, rng.choice(rules), sub_axes=False) for rng in seeds(40)]
+    for case in [TRIMMING, *cases]:
+        for step in sv.axes.resolve(**case, strategy="best").steps:
+            assert len({one[:2] for one in step.candidates}) == len(step.candidates)

@@ -61,3 +61,28 @@ def clipped_text(view):
           return cut.map(element => element.textContent.slice(0, 80));
         })"""
     )
+
+
+def colliding_labels(view):
+    """Pairs of a chart's visible texts that overlap, and labels that a guide strikes out."""
+    return view.evaluate(
+        """view => [...view.querySelectorAll(".sv-chart")].flatMap(chart => {
+          const texts = [...chart.querySelectorAll(".bartext-outside, .xtick text")]
+            .filter(text => getComputedStyle(text).visibility !== "hidden")
+            .map(text => [text.textContent, text.getBoundingClientRect()]);
+          const inside = (box, x, y) =>
+            box.left < x && x < box.right && box.top + 2 < y && y < box.bottom - 2;
+          const found = texts.flatMap(([a, box], at) => texts.slice(0, at)
+            .filter(([, b]) => [b.left, b.right].some(x => inside(box, x, b.y + b.height / 2)))
+            .map(([b]) => `${a} on ${b}`));
+          for (const path of chart.querySelectorAll(".layer-above .shapelayer path")) {
+            const { x, y } = path.ownerSVGElement.getBoundingClientRect();
+            for (let along = 0; along < path.getTotalLength(); along += 4) {
+              const point = path.getPointAtLength(along);
+              const struck = texts.find(([, box]) => inside(box, x + point.x, y + point.y));
+              if (struck) found.push(`a guide on ${struck[0]}`);
+            }
+          }
+          return found;
+        })"""
+    )

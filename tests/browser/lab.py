@@ -86,6 +86,7 @@ def jupyter_lab(folder):
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
         *("--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={root}"),
         *("--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"),
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     log = Path(folder, "lab.log")
@@ -111,17 +112,17 @@ def _wait_for_url(process, runtime, log):
 
 
 class Notebook:
-    """One notebook, open in a page of its own."""
+    """One notebook, open in a page of its own: JupyterLab's, or else Notebook 7's."""
 
-    def __init__(self, browser, server, name, *, width=1300, height=1800, scale=1):
+    def __init__(self, browser, server, name, *, width=1300, height=1800, scale=1, lab=True):
         viewport = {"width": width, "height": height}
         self.page = browser.new_page(viewport=viewport, device_scale_factor=scale)
         self.page.set_default_timeout(PATIENCE_MS)
         self.errors = watch_for_errors(self.page)
-        workspace = Path(name).stem
-        self.page.goto(f"{server.url}lab/workspaces/{workspace}/tree/{name}?token={server.token}")
+        place = f"lab/workspaces/{Path(name).stem}/tree" if lab else "notebooks"
+        self.page.goto(f"{server.url}{place}/{name}?token={server.token}")
         self._wait_until_idle()
-        if not self.page.evaluate("jupyterapp.shell.leftCollapsed"):
+        if lab and not self.page.evaluate("jupyterapp.shell.leftCollapsed"):
             self.command("application:toggle-left-area")
 
     def _wait_until_idle(self):

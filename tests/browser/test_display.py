@@ -5,9 +5,19 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from tests.browser.actions import bar, block, choose, click, clipped_text, enter, field, open_tab
+from tests.browser.actions import (
+    bar,
+    block,
+    choose,
+    click,
+    clipped_text,
+    colliding_labels,
+    enter,
+    field,
+    open_tab,
+)
 from tests.browser.lab import Notebook, watch_for_errors
-from tests.display.sample import HOSTILE, sample
+from tests.display.sample import HOSTILE, SLOW_WORLD, sample
 from tests.references import require
 
 expect = require("playwright.sync_api").expect
@@ -64,6 +74,14 @@ def test_a_bad_entry_is_explained_beside_its_control(board):
     enter(board, "factor", "3")
     expect(block(board, "Ids per rank").locator(".bartext").first).to_have_text("9,000")
     expect(field(board, "factor")).not_to_contain_text("whole number")
+
+
+def test_the_stop_button_puts_the_control_back(notebook, board):
+    enter(board, "ranks", SLOW_WORLD)
+    expect(field(board, "ranks")).to_contain_text("Working…")
+    notebook.command("notebook:interrupt-kernel")
+    expect(field(board, "ranks")).to_contain_text("Stopped")
+    expect(field(board, "ranks").locator(".widget-readout")).to_have_text("4")
 
 
 def test_tabs_share_the_rank(page):
@@ -165,3 +183,84 @@ def test_the_offline_page_keeps_its_selector_and_fetches_nothing(browser, server
     expect(block(view, "Chosen")).to_contain_text("item rank 1,")
     assert (fetched, errors, page.evaluate("window.broken")) == ([], [], None)
     page.close()
+
+
+@pytest.fixture(scope="module")
+def offline(browser, tmp_path_factory):
+    path = tmp_path_factory.mktemp("offline") / "page.html"
+    page, _, errors = offline_page(browser, sample(12).to_html(path))
+    yield page
+    assert errors == []
+    page.close()
+
+
+def test_after_back_the_selector_and_the_picture_agree(offline):
+    offline.select_option("#rank", "3")
+    offline.goto("about:blank")
+    offline.go_back()
+    offline.wait_for_timeout(200)
+    rank = offline.locator("#rank").input_value()
+    expect(block(offline.locator("body"), "Chosen")).to_contain_text(f"rank {rank},")
+
+
+def test_zooming_out_keeps_the_rank_and_a_click_still_chooses_one(offline):
+    chart = block(offline.locator("body"), "Ids per rank")
+    box = chart.locator(".nsewdrag").bounding_box()
+    x, y, mouse = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, offline.mouse
+    first_tick = chart.locator(".xtick").get_by_text("0", exact=True)
+    offline.select_option("#rank", "0")
+
+    def zoom_in():
+        mouse.move(x - 200, y)
+        mouse.down()
+        mouse.move(x + 200, y, steps=3)
+        mouse.up()
+        expect(first_tick).to_have_count(0)
+        mouse.move(x + 20, y)
+        offline.wait_for_timeout(500)
+
+    zoom_in()
+    mouse.dblclick(x + 20, y)
+    expect(first_tick).to_have_count(1)
+    offline.wait_for_timeout(600)
+    expect(offline.locator("#rank")).to_have_value("0")
+    zoom_in()
+    mouse.click(x + 20, y)
+    expect(offline.locator("#rank")).to_have_value("6")
+
+
+@pytest.mark.parametrize("width", [390, 1200])
+def test_labels_stay_apart_and_clear_of_the_mean(offline, width):
+    offline.set_viewport_size({"width": width, "height": 900})
+    offline.wait_for_function(
+        "[...document.querySelectorAll('.sv-chart')]"
+        ".every(chart => chart.hidden || chart._fullLayout?.width === chart.clientWidth)"
+    )
+    view = offline.locator("body")
+    assert colliding_labels(view) == [] and clipped_text(view) == []
+    labels = block(view, "Ids per rank").locator(".bartext:visible")
+    assert labels.first.text_content() == "3,000" and (width < 400 or labels.count() == 12)
+
+
+def test_notebook_7_shows_live_views_and_the_page_in_a_cell(browser, server):
+    require("notebook")
+    as_page = "import os\nos.environ['SHARDVIZ_VIEWS'] = 'page'\nsv.dashboard(sample(3))"
+    server.write("seven.ipynb", SET_UP, "sv.dashboard(sample(4))", as_page)
+    notebook = Notebook(browser, server, "seven.ipynb", lab=False, height=2600)
+    assert notebook.page.evaluate("jupyterapp.name") == "Jupyter Notebook"
+    notebook.run_all()
+    notebook.wait_for_charts()
+    board = notebook.page.locator(".sv-board")
+    click(bar(block(board, "Ids per rank"), 2))
+    expect(block(board, "Chosen")).to_contain_text("rank 2,")
+    enter(board, "factor", "3")
+    expect(block(board, "Ids per rank").locator(".bartext").first).to_have_text("9,000")
+    open_tab(board, "This rank")
+    expect(board).to_contain_text("What landed on rank 2")
+
+    frame = notebook.page.locator("iframe[title=shardviz]")
+    frame.content_frame.locator("#rank").select_option("1")
+    expect(frame.content_frame.locator("main")).to_contain_text("rank 1,")
+    assert frame.evaluate("f => f.contentDocument.documentElement.scrollHeight <= f.clientHeight")
+    notebook.assert_no_errors()
+    notebook.close()

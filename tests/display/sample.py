@@ -1,5 +1,7 @@
 """A small report whose view uses every kind of mark and control."""
 
+import time
+
 import numpy as np
 import pandas as pd
 
@@ -9,9 +11,12 @@ from shardviz.errors import InputError
 from shardviz.report import Finding, Invocation, Origin, Report
 
 HOSTILE = ['<img src=x onerror="window.broken=1">', "$x^2$", "%{y}", "</script><b>", "用户历史"]
+SLOW_WORLD = 777  # takes long enough to be stopped
 
 
 def sample(ranks=4, names=("item", "user"), *, factor="1"):
+    for _ in range(400 * (ranks == SLOW_WORLD)):
+        time.sleep(0.05)
     if not factor.isdigit() or int(factor) > ranks:
         raise InputError(f"The factor {factor!r} is not a whole number up to {ranks}.")
     rows = [
@@ -73,6 +78,8 @@ class SampleView(d.View):
     def blocks(self, state):
         if state["find"] and not state["find"].isdigit():
             raise InputError(f"{state['find']!r} is not a number.")
+        if state["find"] == "7" and state["table"] == "user":
+            raise InputError("There is no user 7.")
         table, rank, everyone = state["table"], state["rank"], np.arange(self.ranks)
         marks = [
             d.Boxes(
@@ -97,6 +104,6 @@ class SampleView(d.View):
             d.traffic_map(
                 "Traffic", everyone, everyone[::-1], everyone * 900 + 5, ranks=self.ranks, rank=rank
             ),
-            d.Panel("Marks", marks, note=table),
+            d.Panel("Marks", marks, note=f"{table}. Click a node to look it up."),
             d.Section("Chosen", markup.join([markup.chip(table, palette.BLUE), words])),
         ]

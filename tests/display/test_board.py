@@ -2,12 +2,15 @@
 
 import gc
 import json
+import signal
+import sys
+import types
 
 import pytest
 from ipywidgets.widgets.widget import _instances as live_widgets
 
 import shardviz as sv
-from tests.display.sample import sample
+from tests.display.sample import SLOW_WORLD, sample
 
 
 def drawn(board, page=0):
@@ -116,3 +119,90 @@ def test_a_dashboard_refuses_what_is_no_report():
         sv.dashboard()
     with pytest.raises(sv.InputError, match=r"not a list\. Unpack it"):
         sv.dashboard([sample()])
+
+
+def messages(board):
+    fields = board._panes[0].fields
+    return {name: field.message.value for name, field in fields.items() if field.message.value}
+
+
+def test_a_bad_entry_neither_blocks_nor_blames_other_controls(board):
+    fields = board._panes[0].fields
+    fields["factor"].input.value = "many"
+    fields["ranks"].input.value = 8
+    assert board.reports[0].origin.ranks == 8
+    assert [*messages(board)] == ["factor"] and fields["factor"].input.value == "many"
+
+
+def test_a_look_up_that_another_control_spoils_gets_the_message(board):
+    fields = board._panes[0].fields
+    fields["find"].input.value = "7"
+    fields["table"].input.value = "user"
+    assert [*messages(board)] == ["find"] and "no user 7" in messages(board)["find"]
+    assert "letter u" in drawn(board) and "found 7" not in drawn(board)
+    fields["table"].input.value = "item"
+    assert not messages(board) and "letter i, found 7" in drawn(board)
+
+
+def test_a_refused_slider_goes_back(board):
+    fields = board._panes[0].fields
+    fields["factor"].input.value = "4"
+    fields["ranks"].input.value = 2
+    assert fields["ranks"].input.value == 4 and "Not changed. " in messages(board)["ranks"]
+    board.rank = 1
+    assert not messages(board)
+
+
+@pytest.mark.timeout(60, method="thread")  # the test needs the alarm for itself
+def test_stopping_puts_the_control_back(board):
+    field, good = board._panes[0].fields["ranks"], drawn(board)
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    field.input.value = SLOW_WORLD
+    signal.signal(signal.SIGALRM, handler)
+    assert (field.input.value, drawn(board)) == (4, good) and "Stopped" in field.message.value
+    assert "sv-busy" not in board._panes[0]._dom_classes
+
+
+def test_a_look_up_keeps_its_table_in_a_new_report(board):
+    report = board.reports[0]
+    report._invocation.arguments["names"] = ("user", "item")  # the next report's default is user
+    fields = board._panes[0].fields
+    fields["find"].input.value = "5"
+    fields["ranks"].input.value = 8
+    assert fields["table"].input.value == "item" and "letter i, found 5" in drawn(board)
+
+
+def test_a_dashboard_follows_its_screen(tmp_path):
+    dashboard = sv.dashboard(sample(4))
+    assert dashboard.rank == 0
+    first, second = dashboard.widget(), dashboard.widget()
+    fields = first._panes[0].fields
+    fields["ranks"].input.value = 4096
+    fields["table"].input.value = "user"
+    first._selector.input.value = 1001
+    assert (dashboard.rank, dashboard.reports[0].origin.ranks) == (1001, 4096)
+    page = dashboard.to_html(tmp_path / "page.html").read_text("utf-8")
+    assert '"start":{"rank": 1001, "tab": 0}' in page and "rank 1001, letter u" in page
+    second.rank = 1
+    dashboard.rank = 2
+    assert (first.rank, second.rank, dashboard.reports[0].origin.ranks) == (1001, 2, 4)
+    first.close(), second.close()
+
+
+@pytest.mark.parametrize("rank", [1.0, True, "1", -1])
+def test_a_rank_is_a_whole_number(board, rank):
+    with pytest.raises(sv.InputError, match="no rank"):
+        board.rank = rank
+    with pytest.raises(sv.InputError, match="rank="):
+        board.reports[0].figure(rank=rank)
+
+
+def test_colab_gets_the_offline_page_unless_told_otherwise(board, monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.colab.output", types.ModuleType("output"))
+    assert board._repr_mimebundle_().keys() == {"text/html", "text/plain"}
+    monkeypatch.setenv("SHARDVIZ_VIEWS", "live")
+    assert "application/vnd.jupyter.widget-view+json" in board._repr_mimebundle_()
+    monkeypatch.setenv("SHARDVIZ_VIEWS", "pages")
+    with pytest.raises(sv.InputError, match="Did you mean 'page'"):
+        board._repr_mimebundle_()

@@ -1,5 +1,6 @@
 import base64
 import html
+import json
 import re
 from xml.etree import ElementTree
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import shardviz as sv
 from shardviz import display as d
 from shardviz.display import markup
+from shardviz.display.drawing.scene import Scene, for_browser
 from shardviz.display.drawing.traces import plain, traces
 from shardviz.report import Comparison, Origin
 from tests.display.sample import HOSTILE, sample
@@ -65,8 +67,8 @@ def test_ids_past_a_browsers_precision_go_as_text():
 
 def test_the_cards_bars_are_in_proportion():
     card = sample(4, ["item"])._repr_html_()
-    [chart] = [one for one in pictures(card) if one.find(f"{SVG}g") is not None]
-    heights = np.array([float(bar.get("height")) for bar in chart.find(f"{SVG}g")])
+    [chart] = [one for one in pictures(card) if one.find(f"{SVG}g[@fill]") is not None]
+    heights = np.array([float(bar.get("height")) for bar in chart.find(f"{SVG}g[@fill]")])
     assert heights / heights[0] == pytest.approx([1, 1 / 2, 1 / 3, 1 / 4], abs=0.002)
 
 
@@ -110,3 +112,39 @@ def test_a_comparison_draws_before_and_after():
     assert comparison.loads is frame
     assert [list(trace.x) for trace in comparison.figure().data] == [[9, 1], [5, 5]]
     assert "rank 1" in comparison._repr_html_()
+
+
+def test_a_comparison_gives_every_size_and_time_its_unit(tmp_path):
+    sizes = {"before": [14_336, None], "after": [2_000_000, 5], "change": [1_985_664, None]}
+    frames = {
+        "lines": pd.DataFrame({"line": ["a", "b"], **pd.DataFrame(sizes, dtype="Int64")}),
+        "times": pd.DataFrame({"before": [0.0314], "after": [2.0], "peak_bytes": [3e9]}),
+        "moves": pd.DataFrame({"before": ["train"], "share_moved": [0.25], "rows": [1234]}),
+    }
+    made = Comparison("More", frames, Origin(False, 2), unit="bytes", units={"times": "seconds"})
+    chart, *tables = Scene.of(sv.load(made.save(tmp_path / "saved"))).blocks
+    cells = [[td.text for td in BeautifulSoup(t.body, "html.parser")("td")] for t in tables]
+    assert cells == [
+        ["a", "14.3 kB", "2 MB", "1.99 MB", "b", "–", "5 B", "–"],
+        ["31.4 ms", "2 s", "3 GB"],
+        ["train", "25.0%", "1,234"],
+    ]
+    assert chart.marks[0].text == ["14.3 kB", "–"]
+
+
+def test_the_last_rank_of_an_odd_world_is_in_sight():
+    panel = d.rank_bars("ids", {"a": np.arange(4097)})
+    assert panel.marks[0].at[-1] + panel.marks[0].width / 2 <= panel.x.range[1]
+
+
+def test_a_rank_with_no_value_is_left_out_of_the_mean():
+    bars, mean = d.rank_bars("ids", {"a": [2, np.nan, 4]}).marks
+    assert (bars.text, mean.y) == (["2", "–", "4"], 3)
+    json.dumps(for_browser(d.Panel("", [d.Guide(y=np.nan)])), allow_nan=False)
+
+
+def test_a_page_invites_no_click_that_it_cannot_answer(tmp_path):
+    page = sample(2).to_html(tmp_path / "page.html").read_text(encoding="utf-8")
+    data = BeautifulSoup(page[: page.index("<script>")], "html.parser").find(id="data").text
+    assert set(re.findall(r'"control":"(\w+)"', data)) == {"rank"}
+    assert "Click" not in data and "item." in data

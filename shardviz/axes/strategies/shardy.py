@@ -99,10 +99,13 @@ def _two_tensors(problem: Problem) -> AxisChoice | None:
             if chosen[factor] != axes:
                 trims.append(Trim(rule.names[factor], axes, chosen[factor]))
     criterion, why = _why_it_leads(strength(winner), strength(loser))
+    weights: dict[tuple[int, Axes], int] = {}
+    for tensor in (winner, loser):
+        for held in problem.projections[tensor].axes.items():
+            weights[held] = weights.get(held, 0) + problem.elements[tensor]
     candidates = tuple(
-        plain_candidate(rule.names[factor], axes, problem.elements[tensor])
-        for tensor in (winner, loser)
-        for factor, axes in problem.projections[tensor].axes.items()
+        plain_candidate(rule.names[factor], axes, weight)
+        for (factor, axes), weight in weights.items()
         if axes
     )
     names = tensor_names(rule)
@@ -168,15 +171,16 @@ def _assign_greedily(
         if ways(axes) == rule.sizes[factor]:
             full.add(factor)
         ranked = eligible + [key for key in keys if key[3] in waiting] if waiting else keys
-        field = tuple(
-            Candidate(rule.names[f], subaxes, weight, gain, f not in waiting)
-            for weight, _, gain, f, _, subaxes in ranked
-        )
+        field: dict[tuple[int, Axes], Candidate] = {}
+        for weight, _, gain, f, _, subaxes in ranked:
+            if (f, subaxes) not in field:  # trimming can make two equal; the stronger counts
+                field[f, subaxes] = Candidate(
+                    rule.names[f], subaxes, weight, gain, f not in waiting
+                )
         keys, losses = _remaining(keys, factor, assignment, trim)
         trims = tuple(Trim(rule.names[f], before, kept) for f, before, kept in losses)
-        steps.append(
-            Step("assign", rule.names[factor], axes, *_why(problem, eligible), field, trims)
-        )
+        why = _why(problem, eligible)
+        steps.append(Step("assign", rule.names[factor], axes, *why, (*field.values(),), trims))
     return assignment, steps
 
 

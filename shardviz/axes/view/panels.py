@@ -16,7 +16,7 @@ from shardviz.axes.model.subaxes import ways
 from shardviz.axes.notation.forms import as_mesh, in_notation, moved_to, sharding_for, written_as
 from shardviz.axes.report.base import ReshardingReport
 from shardviz.axes.view.chips import chips
-from shardviz.axes.view.tile_plane import TilePlane, index_text, outside
+from shardviz.axes.view.tile_plane import TilePlane, corner_of, index_text, outside
 from shardviz.display import (
     Block,
     Choice,
@@ -30,21 +30,25 @@ from shardviz.display import (
     traffic_map,
 )
 from shardviz.errors import InputError
-from shardviz.text import byte_size
+from shardviz.text import byte_size, listed
 
 MOST_ENTRIES = 6
 
 Annotated = Mapping[str, tuple[Shape, Sharding]]  # by the name of the tensor's control
 
 
-def entries(mesh: Mesh, tensors: Annotated) -> list[Control]:
-    """The mesh and the first shardings, to be edited in place."""
-    texts = {name: _editable(sharding) for name, (_, sharding) in tensors.items()}
-    shown = [("mesh", _mesh_text(mesh)), *list(texts.items())[:MOST_ENTRIES]]
-    return [
-        Entry(name, name, text, reruns=True, width=min(max(150, 40 + 8 * len(text)), 340))
-        for name, text in shown
-    ]
+def entries(mesh: Mesh, tensors: Annotated, state: State) -> list[Control]:
+    """The mesh and the shardings, to be edited in place. Of many, a menu chooses a few."""
+    names = list(tensors)
+    groups = [names[at : at + MOST_ENTRIES] for at in range(0, len(names), MOST_ENTRIES)]
+    options = {" to ".join(dict.fromkeys([g[0], g[-1]])): at for at, g in enumerate(groups)}
+    menu = [Choice("group", "edit", 0, options)] if len(groups) > 1 else []
+    shown = [_entry(name, _editable(tensors[name][1])) for name in groups[state.get("group", 0)]]
+    return [_entry("mesh", _mesh_text(mesh)), *menu, *shown]
+
+
+def _entry(name: str, text: str) -> Entry:
+    return Entry(name, name, text, reruns=True, width=min(max(150, 40 + 8 * len(text)), 340))
 
 
 def edited(mesh: Mesh, tensors: Annotated, edits: Mapping[str, Any]) -> tuple[Mesh, list[Sharding]]:
@@ -114,22 +118,40 @@ def before_and_after(name: str, move: Move, state: State) -> list[Panel]:
     panels = []
     for when, verb, sharding, boxes in ends:
         own = boxes.of(rank)
-        anchor = (kept if _size(kept) else own).starts[:, 0].tolist()
+        anchor = corner_of(kept if _size(kept) else own, move.shape)
         plane = TilePlane(move.shape, sharding, boxes, dims, anchor)
         tile, part = (tuple(plane.corners(box)[0].tolist()) for box in (own, kept))
         parts = {"keeps": [part], verb: outside(tile, part)} if _size(kept) else {verb: [tile]}
         counts = _size(kept), _size(own) - _size(kept)
         stays, goes = (byte_size(n * move.itemsize) if n else "nothing" for n in counts)
-        note = f"Rank {rank} keeps {stays} and {verb} {goes}."
+        holds = f"Rank {rank} holds [{index_text(boxes, rank)}]."
+        keeps = f"[{index_text(kept, 0)}], {stays}," if _size(kept) else stays
+        note = f"{holds} It keeps {keeps} and {verb} {goes}."
+        note += _out_of_sight(own, kept, dims, verb) if _size(kept) else ""
         if when == "before" and ways(move.reduced_axes) > 1:
             summed = int(move.received_in_reduction()[rank]) * move.itemsize
             note += f" These are partial sums: adding them up brings it {byte_size(summed)}."
         if when == "after" and move.unreducing_axes:
             parts.pop(verb)
-            note = f"Rank {rank} receives nothing: its term is what it had, or zeros."
+            note = f"{holds} It receives nothing: its term is what it had, or zeros."
         title = f"{name.capitalize()} {when}"
         panels.append(plane.panel(title, parts if _size(own) else {}, note))
     return panels
+
+
+def _out_of_sight(own: TileBoxes, kept: TileBoxes, dims: Sequence[int | None], verb: str) -> str:
+    """Says so if the tile changes along dims that are not drawn, where the colours do not hold."""
+    changes = [
+        f"{part.start}:{part.stop} of dim {dim}"
+        for dim, (whole, part) in enumerate(zip(own.slices(0), kept.slices(0), strict=True))
+        if dim not in dims and whole != part
+    ]
+    if not changes:
+        return ""
+    return (
+        f" The colours are of one slice: it {verb} all that lies outside "
+        f"{listed(changes, len(changes))}, which {'are' if changes[1:] else 'is'} not drawn."
+    )
 
 
 def _size(box: TileBoxes) -> int:

@@ -48,7 +48,7 @@ class PlanView(View[Plan]):
         move = plan._moves[state.get("tensor", self._costliest)]
         strategies = {name: name for name in STRATEGIES}
         return [
-            *panels.entries(plan.mesh, self._tensors),
+            *panels.entries(plan.mesh, self._tensors, state),
             Choice("strategy", "strategy", plan.strategy, strategies, reruns=True),
             Slider("step", "step", 1, 1, len(plan.steps)),
             Choice("tensor", "tiles of", self._costliest, {name: name for name in plan._moves}),

@@ -7,12 +7,13 @@ import numpy as np
 
 from shardviz.axes.model.boxes import TileBoxes
 from shardviz.axes.model.rule import Shape
+from shardviz.axes.model.shapes import shape_text
 from shardviz.axes.model.sharding import Sharding
 from shardviz.axes.report import Reshard, Tiles
 from shardviz.axes.report.run import Run
 from shardviz.axes.view import panels
 from shardviz.axes.view.chips import mesh_chips, sharding_chips
-from shardviz.axes.view.tile_plane import TilePlane, index_text
+from shardviz.axes.view.tile_plane import TilePlane, corner_of, index_text
 from shardviz.display import (
     Axis,
     Block,
@@ -37,7 +38,7 @@ class TilesView(View[Tiles]):
         return {"sharding": (self.report.shape, self.report.sharding)}
 
     def controls(self, state: State) -> Sequence[Control]:
-        entries = panels.entries(self.report.mesh, self._tensors)
+        entries = panels.entries(self.report.mesh, self._tensors, state)
         return [*entries, *panels.dim_controls(state, self.report.sharding)]
 
     def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -60,7 +61,7 @@ class TilesView(View[Tiles]):
         tiles, rank = self.report, state["rank"]
         own, dims = tiles._boxes.of(rank), panels.chosen_dims(state, tiles.sharding)
         plane = TilePlane(
-            tiles.shape, tiles.sharding, tiles._boxes, dims, own.starts[:, 0].tolist()
+            tiles.shape, tiles.sharding, tiles._boxes, dims, corner_of(own, tiles.shape)
         )
         size = int(tiles.tiles["bytes"][rank])
         note = f"Rank {rank} holds [{index_text(tiles._boxes, rank)}], {byte_size(size)}."
@@ -82,7 +83,7 @@ class ReshardView(View[Reshard]):
         self._traffic = panels.TrafficMap(report)
 
     def controls(self, state: State) -> Sequence[Control]:
-        entries = panels.entries(self.report.mesh, self._tensors)
+        entries = panels.entries(self.report.mesh, self._tensors, state)
         return [*entries, *panels.dim_controls(state, *self._ends)]
 
     def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -92,10 +93,25 @@ class ReshardView(View[Reshard]):
     def blocks(self, state: State) -> Sequence[Block]:
         report, rank = self.report, state["rank"]
         return [
+            Section("", self._about + panels.place_of(report.mesh, rank), wide=True),
             *panels.before_and_after("tiles", report._move, state),
             self._traffic.block(rank),
             _bars("Peak memory by rank", "peak", report.loads["peak_bytes"], rank),
         ]
+
+    @property
+    def _about(self) -> markup.Markup:
+        move, (source, target) = self.report._move, self._ends
+        first = [" on the ", mesh_chips(source.mesh)] if source.mesh != target.mesh else []
+        return markup.paragraph(
+            f"{shape_text(move.shape)} {move.dtype}, from ",
+            sharding_chips(source),
+            *first,
+            " to ",
+            sharding_chips(target),
+            " on the ",
+            mesh_chips(target.mesh),
+        )
 
     def card(self) -> Sequence[Block]:
         move, dims = self.report._move, panels.telling_dims(*self._ends)

@@ -11,15 +11,15 @@ from markupsafe import Markup
 from shardviz.axes.model.boxes import TileBoxes
 from shardviz.axes.model.rule import Shape
 from shardviz.axes.model.sharding import Sharding
-from shardviz.axes.model.subaxes import ways
 from shardviz.axes.view.chips import label
 from shardviz.display import Axis, Boxes, Lines, Mark, Panel, Pick, Points, markup, palette
-from shardviz.text import counted, name_ranks
+from shardviz.text import counted, listed, name_ranks
 
 MOST_ACROSS = 32
 MOST_DOWN = 16
 MOST_LINES = 64
 MOST_CELLS = 8
+MOST_NAMED = 4
 
 # Purple is the last of the axes' colours, which few meshes reach.
 LOOKS = {
@@ -77,9 +77,12 @@ class TilePlane:
 
     @property
     def note(self) -> str:
-        sharded = [dim for dim in self._hidden if ways(self.sharding.dims[dim]) > 1]
-        places = ", ".join(f"index {self.anchor[dim]:,} of dim {dim}" for dim in sharded[:4])
-        return f"Drawn at {places}{', …' if sharded[4:] else '.'}" if sharded else ""
+        """Where the plane lies in every dim that is not drawn."""
+        if len(self._hidden) > MOST_NAMED:
+            index = (":" if dim in self.dims else str(at) for dim, at in enumerate(self.anchor))
+            return f"Drawn at [{', '.join(index)}]."
+        places = [f"index {self.anchor[dim]:,} of dim {dim}" for dim in self._hidden]
+        return f"Drawn at {listed(places)}." if places else ""
 
     def panel(self, title: str, parts: dict[str, list[Rectangle]], note: str) -> Panel:
         """`parts` are the chosen rank's rectangles, by their key in LOOKS."""
@@ -165,6 +168,12 @@ class TilePlane:
 
 def index_text(boxes: TileBoxes, rank: int) -> str:
     return ", ".join(f"{span.start}:{span.stop}" for span in boxes.slices(rank))
+
+
+def corner_of(box: TileBoxes, shape: Shape) -> list[int]:
+    """The first index of one rank's box. An empty box may start past the tensor's end."""
+    starts = box.starts[:, 0].tolist()
+    return [max(0, min(start, length - 1)) for start, length in zip(starts, shape, strict=True)]
 
 
 def outside(outer: Rectangle, inner: Rectangle) -> list[Rectangle]:

@@ -94,6 +94,8 @@ def shapes(panel: Panel, suffix: str = "") -> list[Json]:
     result = []
     for mark in panel.marks:
         if isinstance(mark, Guide):
+            if not math.isfinite((mark.x or 0) + (mark.y or 0)):
+                continue  # JSON has no NaN, and the browser would refuse the whole picture
             line = {"color": mark.colour, "width": 1.2, "dash": "4px,3px"}
             style: Json = {"type": "line", "line": line, "opacity": 0.65}
         elif isinstance(mark, Band):

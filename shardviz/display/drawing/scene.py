@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,8 @@ from shardviz.display import markup
 from shardviz.display.drawing import captions
 from shardviz.display.drawing.layout import layout
 from shardviz.display.drawing.traces import Json, traces
-from shardviz.display.records.marks import Block, Panel, Section
-from shardviz.display.records.view import Control, State, View
+from shardviz.display.records.marks import Block, Heatmap, Mark, Panel, Section, Series
+from shardviz.display.records.view import Choice, Control, Entry, State, View
 from shardviz.text import counted
 
 RANK_PAGE = "This rank"
@@ -34,7 +35,17 @@ class Scene:
         return Scene(self.view, rank, self.chosen)
 
     def choose(self, name: str, value: Any) -> Scene:
-        return Scene(self.view, self.rank, {**self.chosen, name: value})
+        """A look-up holds the choices before it, whose defaults a new report may change."""
+        held: dict[str, Any] = {}
+        for control in self.controls:
+            if control.name == name and isinstance(control, Entry) and value:
+                return self.with_chosen({**held, name: value})
+            if isinstance(control, Choice) and not control.reruns:
+                held[control.name] = self.state[control.name]
+        return self.with_chosen({name: value})
+
+    def with_chosen(self, values: Mapping[str, Any]) -> Scene:
+        return Scene(self.view, self.rank, {**self.chosen, **values})
 
     def rerun(self, edits: Mapping[str, Any]) -> Scene:
         report = self.view.report.rerun(**self.view.changes(edits))
@@ -99,7 +110,21 @@ def rank_page(scenes: Sequence[Scene], rank: int) -> list[Block]:
     title = markup.styled("div", "font-size:17px;font-weight:600", f"What landed on rank {rank}")
     parts = [block for scene in scenes for block in scene.at_rank(rank).rank_page()]
     nothing = Section("", markup.faint("These reports say nothing about single ranks."))
-    return [Section("", title, wide=True), *(parts or [nothing])]
+    return [Section("", title, wide=True), *map(without_controls, parts or [nothing])]
+
+
+def without_controls(block: Block) -> Block:
+    """The block where only the rank can be chosen: no other click is offered or invited."""
+    note = re.sub(r"(^|(?<=\.) )Click .*?(\.(?= |$)|$)", "", block.note).strip()
+    if isinstance(block, Section):
+        return replace(block, note=note)
+    return replace(block, note=note, marks=[_picking_only_ranks(mark) for mark in block.marks])
+
+
+def _picking_only_ranks(mark: Mark) -> Mark:
+    if isinstance(mark, Series | Heatmap) and mark.pick and mark.pick.control != "rank":
+        return replace(mark, pick=None)
+    return mark
 
 
 def tab_titles(scenes: Sequence[Scene]) -> list[str]:

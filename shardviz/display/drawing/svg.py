@@ -9,6 +9,8 @@ from collections.abc import Iterable
 
 from markupsafe import Markup
 
+NARROWEST = 240  # pixels
+
 # An image cannot follow the page's theme; this grey reads on both.
 GREY = "#7a838e"
 
@@ -26,6 +28,23 @@ _PATTERN_PATHS = {
 def element(tag: str, content: object = "", **attributes: object) -> Markup:
     pairs = (Markup(' {}="{}"').format(k.replace("_", "-"), v) for k, v in attributes.items())
     return Markup("<{0}{1}>{2}</{0}>").format(tag, Markup().join(pairs), content)
+
+
+def from_width(least: float, wide: Markup, narrow: Markup | str = "") -> Markup:
+    """`wide` if the image is at least `least` pixels wide, else `narrow`."""
+    if least <= NARROWEST:
+        return wide
+    width = round(least)
+    rules = (
+        f"@media (max-width:{width}px){{.w{width}{{display:none}}}}"
+        f"@media (min-width:{width}.01px){{.n{width}{{display:none}}}}"
+    )
+    groups = [
+        element("g", part, **{"class": f"{key}{width}"})
+        for key, part in (("w", wide), ("n", narrow))
+        if part
+    ]
+    return element("g", element("style", rules) + Markup().join(groups))
 
 
 def percent(share: float) -> str:

@@ -64,6 +64,8 @@ class Field(widgets.VBox):
                 field.min, field.step = control.least, control.step
                 field.max = max(control.most, control.least + control.step)
                 field.value = value
+            if isinstance(field, widgets.FloatSlider):  # or 0.004 would read as 0.00
+                field.readout_format = ".2f" if round(value, 2) == round(value, 9) else ".3g"
         elif isinstance(control, Entry):
             field.placeholder = control.placeholder or "\u200b"
             field.layout.width = f"{control.width}px"

@@ -10,11 +10,13 @@ from shardviz.display import markup
 from shardviz.display.drawing import captions
 from shardviz.display.drawing.scene import Scene
 from shardviz.display.live.canvas import Canvas
+from shardviz.display.live.edits import Refused, edited
 from shardviz.display.live.field import Field, close_all, input_class
 from shardviz.display.records.view import Control, Entry
-from shardviz.errors import InputError, ShardvizError
+from shardviz.errors import ShardvizError
 
 NEEDS_DATA = "Greyed controls need the original data, which a saved report does not hold."
+STOPPED = "Stopped, so nothing has changed."
 
 
 class Pane(widgets.VBox):
@@ -36,7 +38,7 @@ class Pane(widgets.VBox):
             markup.styled("div", "font-size:12px", markup.faint(NEEDS_DATA))
         )
         self._leading, self._on_rank, self._on_redraw = leading, on_rank, on_redraw
-        self._refused: dict[str, Any] = {}  # edits that stay in their fields, not yet applied
+        self._refused: Refused = {}
         super().__init__([self._headline, self._controls, self.canvas])
 
     def show(self, scene: Scene) -> None:
@@ -49,8 +51,10 @@ class Pane(widgets.VBox):
         row = [*self._leading]
         for control in scene.controls:
             row.append(self._field(control))
-            value = self._refused.get(control.name, scene.state[control.name])
+            refused = self._refused.get(control.name)
+            value = refused.text if refused else scene.state[control.name]
             row[-1].show(control, value, disabled=control.reruns and loaded)
+            row[-1].say(refused.message if refused else "", refused=bool(refused))
         if loaded and any(control.reruns for control in scene.controls):
             row.append(self._needs_data)
         self._controls.children = row
@@ -70,49 +74,44 @@ class Pane(widgets.VBox):
             self._on_rank(int(value))
         elif name in self.fields:
             field = self.fields[name]
-            field.input.value = str(value) if isinstance(field.control, Entry) else value
+            value = str(value) if isinstance(field.control, Entry) else value
+            if field.control.accepts(value) and not field.input.disabled:
+                field.input.value = value
 
     def _change(self, name: str, value: Any) -> None:
-        field = self.fields[name]
-        self._refused[name] = value
+        """Whatever happens, the controls end up showing what the picture does, or say why not."""
+        field, before = self.fields[name], (self.scene, self._refused)
         try:
-            self._apply(field, value)
-        except Exception as error:  # ipywidgets would swallow it, and the view would seem stuck
-            expected = isinstance(error, ShardvizError)
-            if not expected:
-                logging.getLogger("shardviz").exception("The control %r failed", name)
-            field.say(str(error) if expected else f"{type(error).__name__}: {error}", refused=True)
+            scene, self._refused = self._edited(field, value)
+            self.show(scene)
+        except (Exception, KeyboardInterrupt) as error:  # ipywidgets would swallow either
+            scene, refused = before
+            self._refused = {other: one for other, one in refused.items() if other != name}
+            self.show(scene)
+            stopped = isinstance(error, KeyboardInterrupt)
+            self.fields[name].say(STOPPED if stopped else explained(error), refused=not stopped)
         self._on_redraw()
 
-    def _apply(self, field: Field, value: Any) -> None:
+    def _edited(self, field: Field, value: Any) -> tuple[Scene, Refused]:
         if field.control.reruns:
-            rerunning = {control.name for control in self.scene.controls if control.reruns}
-            edits = {name: edit for name, edit in self._refused.items() if name in rerunning}
-            scene = self._rerun(field, edits)
-        else:
-            edits = {field.control.name: value}
-            scene = self.scene.choose(field.control.name, value)
-        scene.blocks  # noqa: B018  (a bad entry raises here, before anything has changed)
-        for name in edits:
-            del self._refused[name]
-            self.fields[name].say()
-        self.show(scene)
-
-    def _rerun(self, field: Field, edits: dict[str, Any]) -> Scene:
-        field.say("Working…")
-        self.add_class("sv-busy")
+            field.say("Working…")
+            self.add_class("sv-busy")
         try:
-            scene = self.scene.rerun(edits)
+            scene, refused = edited(self.scene, self._refused, field.control, value)
+            scene.blocks  # noqa: B018  (drawing is part of the work)
+            return scene, refused
         finally:
             self.remove_class("sv-busy")
-            field.say()
-        try:
-            scene.blocks  # noqa: B018
-        except InputError:  # what was looked up may not be in the new report
-            return Scene(scene.view, scene.rank, {})
-        return scene
 
     def close(self) -> None:
         if self.comm is not None:
             close_all(self._needs_data)
             close_all(self)
+
+
+def explained(error: BaseException) -> str:
+    """The message beside a control that was put back."""
+    if isinstance(error, ShardvizError):
+        return f"Not changed. {error}"
+    logging.getLogger("shardviz").error("A control failed", exc_info=error)
+    return f"{type(error).__name__}: {error}"

@@ -146,7 +146,8 @@ class Axis:
 class Panel:
     """One chart. Panels that are not `wide` pair up where the cell has room.
 
-    `note` says how to read it and what was left out.
+    `note` says how to read it and what was left out. Its sentences that begin with "Click" are
+    dropped wherever the view's controls are missing, as on an offline page.
     """
 
     title: str

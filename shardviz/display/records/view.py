@@ -81,7 +81,7 @@ class View(Generic[Shown]):
     def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
         """The arguments of `report.rerun` for the user's edits to controls that rerun.
 
-        Edits that were refused come again with the next, since two may only be valid together.
+        Refused entries are tried again with the next edit, since two may only be valid together.
         """
         return edits
 

@@ -1,5 +1,6 @@
 """The static card: what a report shows under a cell, with no script, style sheet or kernel."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from markupsafe import Markup
 from shardviz.display import markup
 from shardviz.display.drawing import captions, svg
 from shardviz.display.drawing.layout import round_step
+from shardviz.display.drawing.scene import without_controls
 from shardviz.display.records.marks import Block, Guide, Panel, Section, pattern_of, stacked
 from shardviz.text import amount, shorten
 
@@ -15,6 +17,7 @@ BUDGET = 190_000  # bytes
 
 # The plot's left edge and width as shares of the image; its top and foot in pixels.
 _LEFT, _WIDTH, _TOP, _FOOT = 0.085, 0.905, 18, 34
+_LETTER = 6.6  # pixels
 
 
 def card(report: Any) -> str:
@@ -22,7 +25,7 @@ def card(report: Any) -> str:
     room = BUDGET - len((top + bottom).encode())
     parts = []
     for block in report._make_view().card():
-        drawn = _block(block)
+        drawn = _block(without_controls(block))
         size = len(drawn.encode())
         if size > room:
             drawn = markup.faint(f"{shorten(block.title)}: too large for a card; see .widget().")
@@ -69,6 +72,19 @@ def _columns(panel: Panel) -> Markup:
     def label(words: str, left: str, top: float, anchor: str = "middle") -> Markup:
         return svg.element("text", words, x=left, y=top, fill=svg.GREY, text_anchor=anchor)
 
+    def row_of(labels: Sequence[tuple[str, float, float]]) -> list[Markup]:
+        """(words, place, top), by precedence. Each shows where the image is wide enough for it."""
+        drawn = []
+        for index, (words, at, top) in enumerate(labels):
+            widths = [
+                (_LETTER * (len(words) + len(other)) / 2 + 4) * (last - first) / abs(at - there)
+                for other, there, level in labels[:index]
+                if abs(top - level) < 11 and at != there
+            ]
+            least = max(widths, default=0) / _WIDTH
+            drawn.append(svg.from_width(least, label(words, x(at), top)))
+        return drawn
+
     def rule(value: float, **style: object) -> Markup:
         ends = {"x1": x(first), "x2": x(last), "y1": y(value), "y2": y(value)}
         return svg.element("line", "", stroke=svg.GREY, **ends, **style)
@@ -80,7 +96,9 @@ def _columns(panel: Panel) -> Markup:
     ):
         parts.append(rule(value, stroke_opacity=0.22))
         tick = _tick(value, panel.y.unit)
-        parts.append(label(tick, svg.percent(_LEFT - 0.008), y(value) + 4, "end"))
+        least = _LETTER * len(tick) / (_LEFT - 0.008)
+        beside = label(tick, svg.percent(_LEFT - 0.008), y(value) + 4, "end")
+        parts.append(svg.from_width(least, beside, label(tick, "0", y(value) + 4, "start")))
     for index, (bars, base) in enumerate(stacks):
         definition, fill = svg.fill(f"p{index}", bars.colour, pattern_of(bars, panel))
         width = svg.percent(_WIDTH * bars.width / (last - first))
@@ -98,13 +116,13 @@ def _columns(panel: Panel) -> Markup:
         ]
         parts += [definition, svg.element("g", Markup().join(boxes), fill=fill)]
         if bars.text is not None:
-            written = zip(bars.text, bars.at, tops, strict=True)
-            parts += [label(words, x(at), above(top)) for words, at, top in written]
+            written = sorted(zip(bars.text, bars.at, tops, strict=True), key=lambda one: -one[2])
+            parts += row_of([(words, at, above(top)) for words, at, top in written])
     parts += [rule(value, stroke_width=1.4, stroke_dasharray="5 3") for value in guides]
     every = 1 if last - first <= 16 else int(round_step(last - first, 12))
     numbered = {at: f"{at:,}" for at in range(int(np.ceil(first)), int(last) + 1, every)}
-    for at, name in (panel.x.ticks or numbered).items():
-        parts.append(label(shorten(name, 16), x(at), baseline + 15))
+    ticks = [(shorten(n, 16), at, baseline + 15) for at, n in (panel.x.ticks or numbered).items()]
+    parts += row_of([*ticks[::4], *ticks[2::4], *ticks[1::2]])
     parts.append(label(panel.x.title, x((first + last) / 2), height - 3))
     return svg.image(parts, height=height, alt=panel.title)
 

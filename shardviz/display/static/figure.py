@@ -4,9 +4,10 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from shardviz.checks import is_whole
 from shardviz.display import palette
 from shardviz.display.drawing import layout
-from shardviz.display.drawing.scene import Scene
+from shardviz.display.drawing.scene import Scene, without_controls
 from shardviz.display.drawing.traces import Json, plain, traces
 from shardviz.display.records.marks import Guide, Panel
 from shardviz.errors import InputError
@@ -16,9 +17,10 @@ HEADING = 84  # pixels for a panel's title and legend, and the axis of the one a
 
 def report_figure(report: Any, rank: int) -> go.Figure:
     scene = Scene.of(report)
-    if not 0 <= rank < max(1, scene.view.ranks):
-        raise InputError(f"rank={rank} is not one of this report's {scene.view.ranks} ranks.")
-    panels = [block for block in scene.at_rank(rank).blocks if isinstance(block, Panel)]
+    if not is_whole(rank) or not 0 <= rank < max(1, scene.view.ranks):
+        raise InputError(f"rank={rank!r} is not one of this report's {scene.view.ranks} ranks.")
+    blocks = map(without_controls, scene.at_rank(int(rank)).blocks)
+    panels = [block for block in blocks if isinstance(block, Panel)]
     height = sum(panel.height + HEADING for panel in panels) or HEADING
     data: list[Json] = []
     whole: Json = {

@@ -7,10 +7,20 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from shardviz.display import markup
 from shardviz.display.drawing import captions
-from shardviz.display.drawing.scene import RANK_PAGE, Scene, for_browser, rank_page, tab_titles
-from shardviz.display.records.marks import Block
+from shardviz.display.drawing.scene import (
+    RANK_PAGE,
+    Scene,
+    for_browser,
+    rank_page,
+    tab_titles,
+    without_controls,
+)
+from shardviz.display.records.marks import Block, Section
+from shardviz.display.records.view import Choice
 from shardviz.display.web.assets import asset, canvas_script, plotly_script
+from shardviz.text import shorten
 
 MOST_RANKS = 64
 BUDGET = 12_000_000  # characters of pictures, beside plotly.js
@@ -38,21 +48,24 @@ class _Pool:
         return [self.add(part) for part in parts]
 
 
-def offline_page(reports: Sequence[Any], *, tabbed: bool = False) -> str:
-    scenes = [Scene.of(report) for report in reports]
+def offline_page(scenes: Sequence[Scene], *, tab: int | None = None, in_cell: bool = False) -> str:
+    """It opens at the scenes' rank. With a `tab` to open at, it has a dashboard's tabs."""
+    reports, tabbed = [scene.view.report for scene in scenes], tab is not None
     world = max(1, *(scene.view.ranks for scene in scenes))
     pool, pictures = _Pool(), {}
     for rank in _ranks_to_keep(scenes, world):
-        tabs = [scene.at_rank(rank).blocks for scene in scenes]
+        tabs = [_picture(scene.at_rank(rank)) for scene in scenes]
         if tabbed:
             tabs.append(rank_page(scenes, rank))
         pictures[rank] = [pool.add_blocks(blocks) for blocks in tabs]
         if pool.size > BUDGET:
             break
-    data = f'{{"pictures":{json.dumps(pictures)},"pool":[{",".join(pool.places)}]}}'
+    start = json.dumps({"rank": scenes[0].rank, "tab": tab or 0})
+    data = f'{{"start":{start},"pictures":{json.dumps(pictures)},"pool":[{",".join(pool.places)}]}}'
     template = jinja2.Template(asset("page.html"), autoescape=True)
     return template.render(
-        title="shardviz" if tabbed else reports[0].headline,
+        title="shardviz" if tabbed else reports[0].headline.encode(errors="replace").decode(),
+        in_cell=in_cell,
         tabs=[*tab_titles(scenes), RANK_PAGE] if tabbed else [],
         headlines=[captions.headline(report) for report in reports],
         ranks=sorted(pictures) if any(scene.view.ranks for scene in scenes) else [],
@@ -64,8 +77,23 @@ def offline_page(reports: Sequence[Any], *, tabbed: bool = False) -> str:
     )
 
 
+def _picture(scene: Scene) -> list[Block]:
+    """The blocks, under the values of the controls that the page lacks."""
+    settings = []
+    for control in scene.controls:
+        value = scene.state[control.name]
+        if isinstance(control, Choice):
+            value = next((label for label, one in control.options.items() if one == value), value)
+        if words := f"{value:g}" if isinstance(value, float) else str(value):
+            pair = markup.faint(control.label, " "), markup.code(shorten(words, 200))
+            settings.append(markup.styled("span", "display:inline-block;margin-right:18px", *pair))
+    top = [Section("", markup.join(settings), wide=True)] if settings else []
+    return [*top, *map(without_controls, scene.blocks)]
+
+
 def _ranks_to_keep(scenes: Sequence[Scene], world: int) -> list[int]:
-    """Every rank of a small world; of a large one, the notable ranks and an even spread."""
+    """Every rank of a small world; of a large one, the chosen, the notable and an even spread."""
     notable = [rank for scene in scenes for rank in scene.view.notable_ranks()[:8]]
     spread = [*range(0, world, -(-world // (MOST_RANKS // 2))), *range(min(world, MOST_RANKS))]
-    return list(dict.fromkeys([0, *map(int, notable), world - 1, *spread]))[:MOST_RANKS]
+    ranks = [scenes[0].rank, 0, *map(int, notable), world - 1, *spread]
+    return list(dict.fromkeys(ranks))[:MOST_RANKS]

@@ -11,7 +11,8 @@ def asset(name: str) -> str:
 
 def canvas_script() -> str:
     """The script that draws blocks, told which colours stand for the theme's."""
-    return f'const INK = "{palette.INK}", PAPER = "{palette.PAPER}";\n{asset("canvas.js")}'
+    colours = f'const INK = "{palette.INK}", PAPER = "{palette.PAPER}";\n'
+    return colours + asset("labels.js") + asset("canvas.js")
 
 
 def plotly_script() -> str:

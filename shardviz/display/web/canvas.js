@@ -1,7 +1,14 @@
 // Draws blocks (HTML, with or without a chart) into an element, for the widget and the offline page.
 // Charts follow the element's width and the page's theme. All HTML was escaped in Python.
 
-const CONFIG = { displayModeBar: false, typesetMath: false, showTips: false };
+const DOUBLE_CLICK_MS = 400;
+const CONFIG = {
+  displayModeBar: false,
+  typesetMath: false,
+  showTips: false,
+  doubleClick: "reset",
+  doubleClickDelay: DOUBLE_CLICK_MS,
+};
 
 function themed(element, value) {
   const style = getComputedStyle(element);
@@ -17,16 +24,41 @@ function child(parent, className) {
   return parent.appendChild(Object.assign(document.createElement("div"), { className }));
 }
 
-function mountCanvas(root, plotlyReady, onPick) {
+function mountCanvas(root, plotlyReady, onPick, canPick = () => true) {
   root.classList.add("sv-canvas");
   const slots = [];
   let Plotly;
 
-  function picked(event) {
+  function choiceAt(event) {
     const point = event.points.find((one) => one.data.meta?.control);
-    if (!point) return;
+    if (!point) return null;
     const index = [point.pointNumber].flat()[0]; // a heatmap gives [row, column]
-    onPick(point.data.meta.control, point.data.meta.values[index]);
+    const choice = [point.data.meta.control, point.data.meta.values[index]];
+    return canPick(...choice) ? choice : null;
+  }
+
+  function listen(slot) {
+    const { chart } = slot;
+    let zoomedOutAt = -Infinity;
+    chart.on("plotly_hover", (event) => chart.classList.toggle("sv-can-pick", !!choiceAt(event)));
+    chart.on("plotly_unhover", () => chart.classList.remove("sv-can-pick"));
+    chart.on("plotly_afterplot", () => tidyLabels(chart));
+    const hasJustZoomedOut = () => performance.now() - zoomedOutAt < DOUBLE_CLICK_MS;
+    chart.on("plotly_relayout", (changes) => {
+      slot.zoomed = Object.keys(changes).some((key) => key.includes(".range["));
+    });
+    chart.on("plotly_doubleclick", () => {
+      clearTimeout(slot.click);
+      zoomedOutAt = performance.now();
+    });
+    // Both halves of a double-click are clicks too, so a zoomed chart waits for the second.
+    chart.on("plotly_click", (event) => {
+      const choice = choiceAt(event);
+      if (!choice || hasJustZoomedOut()) return;
+      clearTimeout(slot.click);
+      if (slot.zoomed) slot.click = setTimeout(() => onPick(...choice), DOUBLE_CLICK_MS);
+      else onPick(...choice);
+    });
   }
 
   function paint(slot) {
@@ -35,14 +67,19 @@ function mountCanvas(root, plotlyReady, onPick) {
     if (!Plotly || !block.data || !width) return;
     const wanted = [slot.json, width, getComputedStyle(root).color].join();
     if (wanted === slot.painted) return;
-    slot.painted = wanted;
     const { data, layout } = themed(root, block);
+    // plotly zooms out to the first ranges that it drew, so other axes need a new plot.
+    const axes = JSON.stringify([layout.xaxis, layout.yaxis]);
+    if (axes !== slot.axes) clear(slot);
+    Object.assign(slot, { painted: wanted, axes, zoomed: false });
+    if (!layout.xaxis.ticktext) layout.xaxis.tickangle = 0; // numbers are thinned, not turned
     const fresh = !chart.on;
-    Plotly.react(chart, data, { ...layout, width }, CONFIG);
-    if (fresh) chart.on("plotly_click", picked);
+    Plotly.react(chart, data, { ...layout, width }, CONFIG).then(() => tidyLabels(chart));
+    if (fresh) listen(slot);
   }
 
   function clear(slot) {
+    clearTimeout(slot.click);
     if (slot.painted) Plotly.purge(slot.chart);
     slot.painted = null;
   }

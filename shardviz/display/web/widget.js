@@ -4,7 +4,8 @@
 const ASK_AGAIN_MS = 15000; // the kernel that was asked may have gone since
 
 function loadPlotly(model) {
-  const shared = (globalThis.shardvizPlotly ??= { ...Promise.withResolvers(), asked: -Infinity });
+  const shared = (globalThis.shardvizPlotly ??= { asked: -Infinity });
+  shared.promise ??= new Promise((resolve) => (shared.resolve = resolve));
   model.on("msg:custom", (message, buffers) => {
     if (message !== "plotly" || shared.loaded) return;
     shared.loaded = true;
