@@ -140,7 +140,7 @@ class Notebook:
 
     def assert_no_errors(self):
         """In the browser's console, or from a callback, whose output JupyterLab only logs."""
-        assert self.errors == []
+        assert self.errors == [], self.errors
         self._assert_no_traceback()
         messages = self.page.locator(".sv-message").all_inner_texts()
         assert not [one for one in messages if re.match(r"\w+(Error|Exception): ", one)]

@@ -4,7 +4,7 @@ import math
 
 from shardviz.display import palette
 from shardviz.display.drawing.traces import TICK_FORMATS, Json, plain
-from shardviz.display.records.marks import Axis, Band, Guide, Panel, stacked
+from shardviz.display.records.marks import Axis, Band, Guide, Heatmap, Panel, stacked
 from shardviz.text import shorten
 
 FONT = 'system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif'
@@ -101,6 +101,10 @@ def shapes(panel: Panel, suffix: str = "") -> list[Json]:
         elif isinstance(mark, Band):
             fill = palette.faded(mark.colour, 0.2)
             style = {"type": "rect", "fillcolor": fill, "line": {"width": 0}, "layer": "below"}
+            if any(
+                isinstance(other, Heatmap) for other in panel.marks
+            ):  # whose cells would hide it
+                style = {"type": "rect", "line": {"color": palette.INK, "width": 1.2}}
         else:
             continue
         for name, place in (("x", mark.x), ("y", mark.y)):

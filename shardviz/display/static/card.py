@@ -72,16 +72,20 @@ def _columns(panel: Panel) -> Markup:
     def label(words: str, left: str, top: float, anchor: str = "middle") -> Markup:
         return svg.element("text", words, x=left, y=top, fill=svg.GREY, text_anchor=anchor)
 
-    def row_of(labels: Sequence[tuple[str, float, float]]) -> list[Markup]:
-        """(words, place, top), by precedence. Each shows where the image is wide enough for it."""
+    def row_of(labels: Sequence[tuple[str, float, float]], bar: float = 0) -> list[Markup]:
+        """(words, place, top), by precedence. Each shows where the image is wide enough for it.
+
+        It must clear the labels before it, and the bars under them, which are `bar` wide.
+        """
         drawn = []
         for index, (words, at, top) in enumerate(labels):
-            widths = [
-                (_LETTER * (len(words) + len(other)) / 2 + 4) * (last - first) / abs(at - there)
-                for other, there, level in labels[:index]
-                if abs(top - level) < 11 and at != there
-            ]
-            least = max(widths, default=0) / _WIDTH
+            half, scales = _LETTER * len(words) / 2, [0.0]  # pixels to a unit of the axis
+            for other, there, level in labels[:index]:
+                if abs(top - level) < 11 and at != there:
+                    scales.append((half + _LETTER * len(other) / 2 + 4) / abs(at - there))
+                elif abs(at - there) > bar / 2:
+                    scales.append(half / (abs(at - there) - bar / 2))
+            least = max(scales) * (last - first) / _WIDTH
             drawn.append(svg.from_width(least, label(words, x(at), top)))
         return drawn
 
@@ -117,7 +121,7 @@ def _columns(panel: Panel) -> Markup:
         parts += [definition, svg.element("g", Markup().join(boxes), fill=fill)]
         if bars.text is not None:
             written = sorted(zip(bars.text, bars.at, tops, strict=True), key=lambda one: -one[2])
-            parts += row_of([(words, at, above(top)) for words, at, top in written])
+            parts += row_of([(words, at, above(top)) for words, at, top in written], bars.width)
     parts += [rule(value, stroke_width=1.4, stroke_dasharray="5 3") for value in guides]
     every = 1 if last - first <= 16 else int(round_step(last - first, 12))
     numbered = {at: f"{at:,}" for at in range(int(np.ceil(first)), int(last) + 1, every)}

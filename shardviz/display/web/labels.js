@@ -8,9 +8,9 @@ function measured(chart, selector) {
     .filter(({ box }) => box.width);
 }
 
-function collide({ box: a }, { box: b }) {
-  const slack = 0.25 * Math.min(a.height, b.height); // a line's box is higher than its letters
-  const across = a.left < b.right + LABEL_GAP && b.left < a.right + LABEL_GAP;
+function collide({ box: a }, { box: b }, gap = LABEL_GAP) {
+  const slack = 0.25 * a.height; // a line's box is higher than its letters
+  const across = a.left < b.right + gap && b.left < a.right + gap;
   return across && a.top < b.bottom - slack && b.top < a.bottom - slack;
 }
 
@@ -24,12 +24,16 @@ function thinTicks(chart) {
   ticks.forEach(({ text }, at) => text.toggleAttribute("data-crowded", at % every !== 0));
 }
 
-// Of labels that run together the highest stays, and hovering gives the others.
+// Of labels that run together the highest stays, and hovering gives the others. A value that runs
+// into a taller bar goes too, as it would lose its first digit.
 function thinLabels(chart) {
   const kept = [];
   const labels = measured(chart, ".bartext-outside, .textpoint text");
+  const isValue = ({ text }) => text.matches(".bartext-outside");
+  const bars = labels.some(isValue) ? measured(chart, ".barlayer .point path") : [];
   for (const label of labels.sort((a, b) => a.box.top - b.box.top)) {
-    const crowded = kept.some((other) => collide(label, other));
+    const onBar = isValue(label) && bars.some((bar) => bar.box.height && collide(label, bar, -1));
+    const crowded = onBar || kept.some((other) => collide(label, other));
     label.text.toggleAttribute("data-crowded", crowded);
     if (!crowded) kept.push(label);
   }
