@@ -262,7 +262,7 @@ def test_notebook_7_shows_live_views_and_the_page_in_a_cell(browser, server):
     frame.content_frame.locator("#rank").select_option("1")
     expect(frame.content_frame.locator("main")).to_contain_text("rank 1,")
     assert frame.evaluate("f => f.contentDocument.documentElement.scrollHeight <= f.clientHeight")
-    # Notebook 7.7 logs this of its own, in an empty notebook too.
-    notebook.errors[:] = [one for one in notebook.errors if "(reading 'schema')" not in one]
+    # Notebook 7 logs errors of its own as it starts, in an empty notebook too. Ours run from blobs.
+    notebook.errors[:] = [e for e in notebook.errors if "notebook_core" not in e or "blob:" in e]
     notebook.assert_no_errors()
     notebook.close()
