@@ -11,7 +11,7 @@ from shardviz.report import PathLike, Report
 if TYPE_CHECKING:
     import ipywidgets
 
-    from shardviz.display.live.board import Board
+    from shardviz.report.live_view import LiveView
 
 
 class Dashboard:
@@ -22,7 +22,7 @@ class Dashboard:
 
     def __init__(self, reports: tuple[Report, ...]) -> None:
         self._given = reports
-        self._board: Board | None = None
+        self._board: LiveView | None = None
 
     @property
     def reports(self) -> tuple[Report, ...]:
@@ -44,9 +44,9 @@ class Dashboard:
 
     def widget(self) -> ipywidgets.VBox:
         """A new live view of the reports as they were given."""
-        from shardviz.display.live.board import Board
+        from shardviz.report.live_view import LiveView
 
-        return Board(self._given, tabbed=True, on_change=self._follow)
+        return LiveView(self._given, tabbed=True, on_change=self._follow)
 
     def to_html(self, path: PathLike) -> Path:
         """Write what is shown as one offline page, with the same tabs and rank selector."""
@@ -58,7 +58,7 @@ class Dashboard:
             return self._board.to_html(path)
         return write_text(path, offline_page([*map(Scene.of, self._given)], tab=0))
 
-    def _follow(self, board: Board) -> None:
+    def _follow(self, board: Any) -> None:
         self._board = board
 
     def _shown(self) -> ipywidgets.VBox:

@@ -135,10 +135,10 @@ class Report(Generic[Facts]):
         return report_figure(self, rank)
 
     def widget(self) -> ipywidgets.VBox:
-        """The live view. Its `.rank` is the rank selector's value."""
-        from shardviz.display.live.board import Board
+        """The live view. Its `.rank`, `.reports` and `.to_html` follow what is on the screen."""
+        from shardviz.report.live_view import LiveView
 
-        return Board([self])
+        return LiveView([self])
 
     def to_html(self, path: PathLike) -> Path:
         """Write the view as one offline page that keeps its rank selector."""

@@ -1,8 +1,6 @@
 """Live views of one or more reports, under one rank selector."""
 
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
@@ -64,12 +62,6 @@ class Board(widgets.VBox):
     def reports(self) -> list[Any]:
         """The reports as they are now shown, with the changes made through the controls."""
         return [pane.scene.view.report for pane in self._panes]
-
-    def to_html(self, path: str | os.PathLike[str]) -> Path:
-        """Write an offline page of what is shown: these reports, controls, rank and tab."""
-        from shardviz.io.output import write_text
-
-        return write_text(path, self._page())
 
     def _page(self, *, in_cell: bool = False) -> str:
         scenes = [pane.scene.at_rank(self._rank) for pane in self._panes]
