@@ -18,6 +18,7 @@ from shardviz.axes.model.rule import PASS_THROUGH, Rule
 from shardviz.axes.model.sharding import Sharding
 from shardviz.axes.model.subaxes import Axes, AxisRef, merged, quoted
 from shardviz.axes.notation.frameworks import from_entries, from_placements, needs_mesh
+from shardviz.axes.notation.printed import printed_rule, printed_sharding
 from shardviz.errors import InputError
 
 _EXAMPLES = {
@@ -53,11 +54,15 @@ def parse_mesh(text: str) -> Mesh:
 @lru_cache(maxsize=4096)
 def parse_sharding(text: str, mesh: Mesh | None, ndim: int | None = None) -> Sharding:
     """A mesh written in the text is used in place of `mesh`. `ndim` pads a short `P(...)`."""
-    if mesh is not None and text in mesh.shape:
+    if mesh is not None and text in mesh._axes:
         raise InputError(
             f"{text!r} is an axis, not a sharding. Write one entry for each dim of the tensor, "
             f"as in ({text!r}, None)."
         )
+    return (mesh and printed_sharding(text, mesh)) or sharding_by_grammar(text, mesh, ndim)
+
+
+def sharding_by_grammar(text: str, mesh: Mesh | None, ndim: int | None) -> Sharding:
     tree = _tree(text, "sharding")
     if tree.data == "placements":
         written = (one.children for one in tree.children)
@@ -73,6 +78,10 @@ def parse_sharding(text: str, mesh: Mesh | None, ndim: int | None = None) -> Sha
 
 @lru_cache(maxsize=4096)
 def parse_rule(text: str) -> Rule:
+    return printed_rule(text) or rule_by_grammar(text)
+
+
+def rule_by_grammar(text: str) -> Rule:
     operands, results, size_list, groups, custom = _tree(text, "rule").children
     entries = [entry.children for entry in size_list.children] if size_list else []
     sizes = _distinct([(str(name), int(size)) for name, size in entries], "Factor")
