@@ -1,9 +1,9 @@
 """Consecutive rows of an input, which can be counted, divided among ranks and streamed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from shardviz import io
 from shardviz.ids.batch import Batch
@@ -40,6 +40,9 @@ class Share(ABC):
     @abstractmethod
     def batches(self, most_rows: int = BATCH_ROWS) -> Iterator[Batch]:
         """The rows in order. `most_rows` is for rows in memory; the reader sizes its own."""
+
+    def count_on(self, ranks: int, run: Callable[..., Sequence[Any]]) -> None:  # noqa: B027
+        """Have a team's ranks share the work that `count` would otherwise do here."""
 
     def part(self, index: int, parts: int) -> Self:
         """The share of rank `index`, out of `parts` ranks."""
@@ -89,6 +92,9 @@ class ReaderShare(Share):
 
     def count(self) -> int:
         return self.rows.count()
+
+    def count_on(self, ranks: int, run: Callable[..., Sequence[Any]]) -> None:
+        self.rows.count_on(ranks, run)
 
     def slice(self, start: int, stop: int) -> Self:
         return replace(self, rows=self.rows.slice(start, stop))

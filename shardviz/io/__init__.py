@@ -8,10 +8,12 @@
 IdColumn(values=array([-1]), lengths=array([0, 1]), missing=1, unsigned=True)
 
 - `inputs` opens what a user passes, with the options of `file` and within `limits`.
+- `storage` reaches local and remote files, and `discovery` says which are data.
 - `formats/` turns each kind of input into chunks of raw cells; `encoding` turns bytes into text.
 - `names` matches column names, and `inference` tells each column's type from its first rows.
 - `ids` turns cells into ids; `parsing` does so for those written as text; `times` reads times.
 - `rows` splits the rows into ranks' shares and streams them.
+- `read_log` collects what was opened, left out or assumed, for the report.
 - `output` replaces a file in one step; `export` writes CSV that is safe in a spreadsheet.
 
 Names load on first use, so that importing this package costs nothing.
@@ -25,6 +27,7 @@ from shardviz.lazy import lazy_names
 if TYPE_CHECKING:
     from shardviz.io.ids import IdColumn as IdColumn
     from shardviz.io.ids import as_ids as as_ids
+    from shardviz.io.inputs import is_dataset_dict as is_dataset_dict
     from shardviz.io.inputs import is_rows as is_rows
     from shardviz.io.inputs import names_files as names_files
     from shardviz.io.inputs import open_rows as open_rows
@@ -36,7 +39,7 @@ __getattr__, __dir__ = lazy_names(
     __name__,
     {
         "ids": ["IdColumn", "as_ids"],
-        "inputs": ["is_rows", "names_files", "open_rows"],
+        "inputs": ["is_dataset_dict", "is_rows", "names_files", "open_rows"],
         "rows": ["Rows"],
     },
 )

@@ -4,6 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Self
@@ -132,13 +133,14 @@ def _split_lists(texts: pa.Array) -> pa.Array:
 
 def _typed(array: pa.Array, id_format: IdFormat) -> pa.Array:
     """An array of integers or large strings, null where an id is missing."""
+    array = without_views(array)
     kind = array.type
     if array.null_count == len(array) and not (pa.types.is_integer(kind) or is_text_type(kind)):
         array = pa.nulls(len(array), pa.int64())
-    elif kind in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind):
+    elif is_bytes_type(kind):
         array = _decode(array)
     elif pa.types.is_decimal(kind):
-        array = parse_texts(array.cast(pa.large_string()), IdFormat("integer", thousands=","))
+        array = _whole_decimals(array)
     elif pa.types.is_floating(kind):
         array = _whole_floats(array)
     elif kind == pa.bool_() and id_format.kind == "text":
@@ -148,7 +150,8 @@ def _typed(array: pa.Array, id_format: IdFormat) -> pa.Array:
         raise BadId(str(kind), "is no type for ids. Choose a column of integers or text", row)
     if id_format.missing:
         absent = pc.is_in(array.cast(pa.large_string()), pa.array(id_format.missing))
-        array = pc.if_else(absent, None, array)
+        # Not `if_else`: before pyarrow 24, it garbles the texts of a sliced array.
+        array = array.take(pa.array(np.arange(len(array)), mask=np.asarray(absent)))
     if pa.types.is_integer(array.type) and id_format.kind != "text":
         return array
     texts = array.cast(pa.large_string())
@@ -162,6 +165,13 @@ def _decode(array: pa.Array) -> pa.Array:
     else:
         texts = [cell and cell.decode(errors="backslashreplace") for cell in array.to_pylist()]
     return pa.array(texts, pa.large_string())
+
+
+def _whole_decimals(array: pa.Array) -> pa.Array:
+    for kind in (pa.int64(), pa.uint64()):
+        with suppress(pa.ArrowException):  # a fraction, or out of range
+            return array.cast(kind)
+    return _from_objects(array.to_pylist())
 
 
 def _whole_floats(array: pa.Array) -> pa.Array:
@@ -180,7 +190,8 @@ def _whole_floats(array: pa.Array) -> pa.Array:
 def is_instance(value: Any, module: str, *classes: str) -> bool:
     """`isinstance`, without importing a module that the value cannot then be from."""
     loaded = sys.modules.get(module)
-    return bool(loaded) and isinstance(value, tuple(getattr(loaded, name) for name in classes))
+    found = [getattr(loaded, name, None) for name in classes]  # the user's own module may lack them
+    return isinstance(value, tuple(one for one in found if isinstance(one, type)))
 
 
 def is_list_type(kind: pa.DataType) -> bool:
@@ -190,6 +201,11 @@ def is_list_type(kind: pa.DataType) -> bool:
 
 def is_text_type(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes_type(kind: pa.DataType) -> bool:
+    varying = (pa.binary(), pa.large_binary(), pa.binary_view())
+    return kind in varying or pa.types.is_fixed_size_binary(kind)
 
 
 def id_type(kind: pa.DataType) -> pa.DataType:
@@ -237,11 +253,22 @@ def to_arrow(values: Any) -> pa.Array:
             values = pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError, TypeError, ValueError):
             values = _from_objects(list(values))
+    if isinstance(values, pa.ChunkedArray) and pa.types.is_dictionary(values.type):
+        decoded = [to_arrow(chunk) for chunk in values.chunks]
+        values = pa.chunked_array(decoded, None if decoded else values.type.value_type)
     if isinstance(values, pa.ChunkedArray):
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     if isinstance(values, pa.ExtensionArray):
         return values.storage
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    if pa.types.is_dictionary(values.type):
+        return without_views(values.dictionary).take(values.indices)
+    return values
+
+
+def without_views(cells: pa.Array) -> pa.Array:
+    """Few of Arrow's kernels take views, and a slice of them keeps all its parent's bytes."""
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return cells.cast(plain[cells.type]) if cells.type in plain else cells
 
 
 def _from_objects(cells: list[Any]) -> pa.Array:

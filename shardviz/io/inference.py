@@ -9,11 +9,13 @@ import pyarrow as pa
 
 from shardviz.errors import InputError
 from shardviz.io.formats.source import Source
-from shardviz.io.ids import convert, id_type, is_list_type, is_text_type, to_arrow
+from shardviz.io.ids import convert, id_type, is_bytes_type, is_list_type, is_text_type, to_arrow
+from shardviz.io.limits import SAMPLE_ROWS
 from shardviz.io.names import find, names_ids, names_measure
 from shardviz.io.parsing import BadId, IdFormat, guess_kind, is_missing
 
 FILES_SAMPLED = 4
+IDS_SAMPLED = 5 * SAMPLE_ROWS  # of a file's lists, which may be of any length
 _BRACKETED = re.compile(r"\[[-\d.,\s]*\]")
 _LONG_DIGITS = re.compile(r"\s*[0-9a-fA-F]{8,16}\s*")
 _JOINED = re.compile(r"\d+([|; ]\d+)+")
@@ -62,13 +64,12 @@ def _are_lists(texts: list[str]) -> bool:
 
 
 def _holds_text(kind: pa.DataType) -> bool:
-    is_bytes = kind in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind)
-    return is_bytes or is_text_type(kind)
+    return is_bytes_type(kind) or is_text_type(kind)
 
 
 def _texts(source: Source, name: str) -> list[str]:
     try:
-        return convert(source.sample(name), IdFormat("text")).values.to_pylist()
+        return convert(source.sample(name), IdFormat("text")).values[:IDS_SAMPLED].to_pylist()
     except BadId:
         return []
 
@@ -134,7 +135,7 @@ def _mostly_whole(source: Source, name: str, column: ColumnType) -> bool:
         sample = to_arrow(sample.flatten())
     if not (is_text_type(sample.type) or pa.types.is_floating(sample.type)):
         return False
-    cells = [str(cell) for cell in sample.drop_null().to_pylist()]
+    cells = [str(cell) for cell in sample[:IDS_SAMPLED].to_pylist() if cell is not None]
     fractions = [cell for cell in cells if re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*([eE]-\d+)?", cell)]
     grouped = all(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) for cell in fractions)
     is_dated = bool(cells) and _DATE_OR_FLAG.fullmatch(cells[0])

@@ -3,33 +3,49 @@
 import glob
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from shardviz.errors import InputError
-from shardviz.io.file import File
+from shardviz.io import limits
+from shardviz.io.discovery import TABLE_SUFFIXES, FoundFiles, find_files, too_many_files
+from shardviz.io.file import File, is_url, public_name
 from shardviz.io.formats.arrays import ArraySource, MemorySource, NumpySource, TorchSource
 from shardviz.io.formats.delimited import DelimitedSource
 from shardviz.io.formats.json_lines import JsonSource
-from shardviz.io.formats.parquet_arrow import ArrowSource, ParquetSource
-from shardviz.io.formats.source import Source, reading
+from shardviz.io.formats.parquet_arrow import ArrowSource, ParquetSource, WideIntegers
+from shardviz.io.formats.partitions import PartitionedSource, kept_by, partition_columns
+from shardviz.io.formats.queries import is_query, open_query, open_stream
+from shardviz.io.formats.source import FileSource, Source, reading
 from shardviz.io.formats.text import ZIP, TextStream
 from shardviz.io.ids import is_instance
-from shardviz.io.limits import MOST_FILES
 from shardviz.io.names import distinct
+from shardviz.io.read_log import Remark, note_input, remark
 from shardviz.io.rows import Rows, SourceShare
+from shardviz.io.storage import ARROW_SCHEMES, StoredFile
 
-TABLE_SUFFIXES = frozenset(
-    {".csv", ".tsv", ".jsonl", ".ndjson", ".npy", ".npz", ".pt"}
-    | {".parquet", ".pq", ".arrow", ".feather", ".ipc"}
-)
-NOTES = frozenset({"readme", "license", "licence", "citation", "notice"})
+OPENED_AT_ONCE = 16  # in a remote store, where opening a file is mostly waiting
 _JSON_LINES = {".jsonl", ".ndjson"}
 _SPREADSHEET = "{} is a spreadsheet. Save it as CSV, with the ids formatted as text."
+_EMPTY = Remark("left out", "Left out, as they hold no rows")
+_CUT_OFF = Remark(
+    "left out",
+    "Left out, as they are empty, which no finished file of their format is",
+    "Check that their writer finished.",
+    is_warning=True,
+)
+_NAMED_TWICE = Remark(
+    "repeated",
+    "Named more than once, and read each time",
+    "Name each file once, unless its rows should count twice.",
+    is_warning=True,
+)
 
 
 def _is_path(data: Any) -> bool:
@@ -37,14 +53,23 @@ def _is_path(data: Any) -> bool:
 
 
 def _is_table(data: Any) -> bool:
-    return is_instance(data, "pandas", "DataFrame") or (
-        hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema")
+    return (
+        is_instance(data, "pandas", "DataFrame")
+        or is_query(data)
+        or is_instance(data, "deltalake", "DeltaTable")
+        or is_instance(data, "pyiceberg.table", "Table")
+        or (hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"))
     )
 
 
 def is_rows(data: Any) -> bool:
     """Whether `open_rows` takes it."""
     return names_files(data) or isinstance(data, Rows | Mapping) or _is_table(data)
+
+
+def is_dataset_dict(data: Any) -> bool:
+    """Whether this is Hugging Face's dict of splits, which is one table with a `split` column."""
+    return is_instance(data, "datasets", "DatasetDict")
 
 
 def names_files(data: Any) -> bool:
@@ -56,149 +81,221 @@ def names_files(data: Any) -> bool:
     return all(map(_is_path, data))
 
 
-def _suffixes(name: str) -> set[str]:
-    return set(Path(name.lower()).suffixes[-2:])
-
-
 def _is_path_text(text: str) -> bool:
     has_marks = ("." in text or os.sep in text) and any(map(str.isalnum, text))
     if not has_marks or "\0" in text:
         return False
-    if _suffixes(text) & {*TABLE_SUFFIXES, ".txt", ".gz"}:
+    if set(Path(public_name(text).lower()).suffixes[-2:]) & {*TABLE_SUFFIXES, ".txt", ".gz"}:
         return True
+    if is_url(text):  # a web address may well be an id
+        return text.partition(":")[0] in {*ARROW_SCHEMES, "file"}
     path = os.path.expanduser(text)
     return os.path.exists(path) or any(glob.iglob(path))
 
 
 def open_rows(data: Any) -> Rows:
-    """Open a path, glob, folder, `File` or list of these, a DataFrame, Arrow table or dict."""
+    """Open a path, URL, glob, folder, `File` or list of these, a library's table, or a dict."""
     if isinstance(data, Rows):
         return data
+    if is_dataset_dict(data) and data:
+        return _rows([_split_of(name, one) for name, one in data.items()])
     if isinstance(data, Mapping):
         return _rows([MemorySource.of("the data", data)])
     if _is_table(data):
-        return _rows([_open_table(data)])
+        return _rows(_open_table(data))
     listed = data if isinstance(data, list | tuple) else [data]
     if not listed or not all(map(_is_path, listed)):
         raise InputError(
             f"Cannot read rows from this {type(data).__name__}. Pass a path, a DataFrame, an "
             "Arrow table, or a dict of columns."
         )
-    files = [item if isinstance(item, File) else File(item) for item in listed]
-    paths = list(islice(((path, file) for file in files for path in _paths(file)), MOST_FILES + 1))
-    if len(paths) > MOST_FILES:
-        raise InputError(f"{listed[0]} names over {MOST_FILES:,} files, the limit. Narrow it.")
-    sources = [open_file(path, file) for path, file in paths]
+    sources = _open_files([item if isinstance(item, File) else File(item) for item in listed])
     if not any(source.columns for source in sources):
         raise InputError(
             f"{sources[0].name} holds no rows. Choose another file; or if its ids begin with # "
             "or %, as comments do, pass sv.File(path, skip_lines=0)."
         )
+    for source in sources:
+        if not source.columns:
+            is_binary = source.name.endswith((".parquet", ".arrow", ".feather", ".npy", ".pt"))
+            remark(_CUT_OFF if is_binary else _EMPTY, source.name)
     return _rows([source for source in sources if source.columns])
 
 
-def _open_table(data: Any) -> Source:
+def _split_of(name: str, dataset: Any) -> Source:
+    source = open_query(dataset, f"the split {name!r}")
+    return PartitionedSource(source, {"split": pa.scalar(str(name), pa.large_string())})
+
+
+def _open_table(data: Any) -> Sequence[Source]:
     if is_instance(data, "pandas", "DataFrame"):
         columns = [column for _, column in data.items()]
         named = dict(zip(distinct(data.columns), columns, strict=True))
-        return MemorySource.of("the DataFrame", named)
-    table = pa.table(data)
-    named = dict(zip(distinct(table.column_names), table.columns, strict=True))
-    return MemorySource.of("the table", named)
+        return [MemorySource.of("the DataFrame", named)]
+    if is_instance(data, "pyiceberg.table", "Table"):
+        raise InputError(
+            "This is an Iceberg table. Pass table.scan(selected_fields=...).to_arrow()."
+        )
+    is_delta = is_instance(data, "deltalake", "DeltaTable")
+    if is_delta or is_instance(data, "pyarrow.dataset", "Dataset"):
+        from shardviz.io.formats import fragments  # Arrow's datasets are slow to import
+
+        sources = (
+            fragments.delta_sources(data, File("")) if is_delta else fragments.dataset_sources(data)
+        )
+        if sources:
+            _note_files(f"The dataset at {id(data):#x}", [source.file for source in sources])
+            return sources
+    return [open_query(data) if is_query(data) else open_stream(data)]
 
 
-def _rows(sources: list[Source]) -> Rows:
+def _rows(sources: Sequence[Source]) -> Rows:
     first, more = sources[0], len(sources) - 1
     name = f"{first.name} and {more:,} more" if more else first.name
     return Rows(name, first.columns, first.columns, [SourceShare(source) for source in sources])
 
 
-def _paths(file: File) -> Iterator[Path]:
-    given: Any = file.path
-    for item in given if isinstance(given, list | tuple) else [given]:
-        text = os.path.expanduser(item)
-        if "://" in text:
-            raise InputError(f"{text} is a URL. Copy or mount the data, and pass its local path.")
-        if os.path.exists(text):
-            matches = [text]
-        else:
-            matches = [] if "\0" in text else glob.glob(text, recursive=True)
-        if not matches:
-            raise InputError(f"No file matches {text!r} (looking from {os.getcwd()}).")
-        found = []
-        for path in map(Path, matches):
-            if path.is_dir():
-                found.extend(_folder(path))
-            elif matches == [text] or _is_data(path.name):
-                found.append(path)
-        if not found:
-            raise InputError(f"{text} holds no data files. Choose another folder.")
-        yield from sorted(set(found))
+def _note_files(name: str, files: Sequence[StoredFile]) -> None:
+    note_input(name, {f.path if f.is_local else f.name: (f.size, f.modified) for f in files})
 
 
-def _is_data(name: str) -> bool:
-    """Not a marker such as _SUCCESS, a checksum, a lock file or a README."""
-    return not name.startswith((".", "_", "~$")) and name.split(".")[0].lower() not in NOTES
+def _found(inputs: Sequence[File]) -> Iterator[tuple[File, str, FoundFiles]]:
+    count = 0
+    for options in inputs:
+        for text in options.paths():
+            found = find_files(text, options.filesystem)
+            if (count := count + len(found.files)) > limits.MOST_FILES:
+                raise too_many_files(public_name(inputs[0].paths()[0]))
+            yield options, public_name(text), found
 
 
-def _folder(folder: Path) -> list[Path]:
-    found: list[Path] = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = filter(_is_data, folders)
-        found.extend(Path(parent, name) for name in filter(_is_data, files))
-        if len(found) > MOST_FILES:
-            return found
-    return [path for path in found if _suffixes(path.name) & TABLE_SUFFIXES] or found
+def _open_files(inputs: Sequence[File]) -> list[Source]:
+    named = list(_found(inputs))
+    # Only folders below what all the paths share are partitions of this input.
+    roots = [
+        os.path.dirname(one.root.path) if one.root.kind == "file" else one.root.path
+        for *_, one in named
+    ]
+    depth = len(_steps(os.path.commonpath([f"/{root}" for root in roots])))
+    folders = ["/".join(_steps(file.path)[depth:-1]) for *_, found in named for file in found.files]
+    columns = partition_columns(folders, named[0][1])
+    # A filter is for all the paths of its `File` together.
+    places: dict[int, list[int]] = {}
+    for at, options in enumerate(options for options, _, found in named for _ in found.files):
+        places.setdefault(id(options), []).append(at)
+    kept = set(range(len(folders)))
+    for options in inputs:
+        if options.filters is not None and (own := places.get(id(options))):
+            values = {key: column.take(own) for key, column in columns.items()}
+            passed = kept_by(options.filters, values, public_name(options.paths()[0]))
+            kept -= set(own) - {own[at] for at in passed}
+    sources: list[Source] = []
+    read: list[StoredFile] = []
+    first = 0
+    for options, name, found in named:
+        chosen = {at: file for at, file in enumerate(found.files, first) if at in kept}
+        first += len(found.files)
+        files = list(chosen.values())
+        if found.is_delta:
+            tables = _open_delta(found.root, options)
+            files = [source.file for source in tables]
+            sources += tables
+        _note_files(name, files)
+        read += files
+        for at, source in zip(chosen, _open_each(list(chosen.values()), options), strict=True):
+            scalars = {key: column[at] for key, column in columns.items()}
+            sources.append(
+                PartitionedSource(source, scalars) if scalars and source.columns else source
+            )
+    if len(named) > 1:
+        keys = [os.path.realpath(file.path) if file.is_local else file.name for file in read]
+        times = Counter(keys)
+        remark(_NAMED_TWICE, *(f.name for f, key in zip(read, keys, strict=True) if times[key] > 1))
+    return sources
 
 
-def open_file(path: Path, options: File) -> Source:
-    magic = _magic(path)
-    if magic.startswith(b"PAR1\x15") or (magic.startswith(b"PAR1") and path.suffix == ".parquet"):
-        return ParquetSource(path, options)
-    if magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
-        return ArrowSource(path, options, is_stream=magic[0] == 0xFF)
+def _steps(path: str) -> list[str]:
+    return [name for name in path.split("/") if name not in ("", ".")]
+
+
+def _open_delta(folder: StoredFile, options: File) -> Sequence[FileSource]:
+    from shardviz.io.formats import fragments
+
+    return fragments.delta_sources(fragments.open_delta(folder), options)
+
+
+def _open_each(files: Sequence[StoredFile], options: File) -> list[Source]:
+    if len(files) < 2 or files[0].is_local:
+        return [open_file(file, options) for file in files]
+    pool = ThreadPoolExecutor(OPENED_AT_ONCE)
+    try:
+        opening = [pool.submit(copy_context().run, open_file, file, options) for file in files]
+        return [one.result() for one in opening]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def open_file(file: StoredFile, options: File) -> Source:
+    if file.kind == "device":
+        raise InputError(
+            f"{file.name} is a pipe or a device, which ranks cannot share. Save it first."
+        )
+    with reading(file.name), file.open() as handle:
+        magic = handle.read(8)
+    if columnar := _open_columnar(file, options, magic):
+        return columnar
     if magic.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(_SPREADSHEET.format(path))
-    if arrays := _open_arrays(path, options, magic):
+        raise InputError(_SPREADSHEET.format(file.name))
+    if arrays := _open_arrays(file, options, magic):
         return arrays
-    with reading(str(path)):
-        stream = TextStream.detect(path, options.encoding)
-        start = stream.start().lstrip()
+    with reading(file.name):
+        stream, start = TextStream.detect(file, magic, options.encoding)
+    start = start.lstrip()
     if options.sep is None and start.startswith(b"[") and start[1:].lstrip()[:1] in b"{[":
         raise InputError(
-            f"{path} is one JSON array. Write a record on each line, as DataFrame.to_json(path, "
-            "orient='records', lines=True) does."
+            f"{file.name} is one JSON array. Write a record on each line, as DataFrame.to_json("
+            "path, orient='records', lines=True) does."
         )
     is_object = start[:1] == b"{" and start[1:].lstrip()[:1] in b'"}'
-    is_json = options.sep is None and (is_object or (start and _JSON_LINES & set(path.suffixes)))
-    return (JsonSource if is_json else DelimitedSource)(path, options, stream)
+    is_json = options.sep is None and (is_object or (start and _JSON_LINES & set(file.suffixes)))
+    return (JsonSource if is_json else DelimitedSource)(file, options, stream)
 
 
-def _magic(path: Path) -> bytes:
-    with reading(str(path)):
-        path.stat()
-        if not path.is_file():
-            raise InputError(
-                f"{path} is a pipe or a device, which ranks cannot share. Save it first."
-            )
-        with open(path, "rb") as file:
-            return file.read(8)
+def _open_columnar(file: StoredFile, options: File, magic: bytes) -> Source | None:
+    is_parquet = magic.startswith(b"PAR1\x15" if file.suffixes[-1:] != [".parquet"] else b"PAR1")
+    try:
+        if is_parquet:
+            return ParquetSource(file, options)
+        if magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            return ArrowSource(file, options, is_stream=magic[0] == 0xFF)
+    except WideIntegers as refusal:
+        try:
+            import polars
+        except ImportError:
+            raise refusal from None
+        if not file.is_local or magic[0] == 0xFF:
+            raise
+        scan: Any = polars.scan_parquet if is_parquet else polars.scan_ipc
+        source = open_query(scan(glob.escape(file.path), hive_partitioning=False), file.name)
+        source.options = options
+        return source
+    return None
 
 
-def _open_arrays(path: Path, options: File, magic: bytes) -> ArraySource | None:
+def _open_arrays(file: StoredFile, options: File, magic: bytes) -> ArraySource | None:
     if magic.startswith(b"\x93NUMPY"):
-        return NumpySource(path, options, None)
+        return NumpySource(file, options, None)
     if magic.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):  # a pickle
-        return TorchSource(path, options, is_zip=False)
+        return TorchSource(file, options, is_zip=False)
     if not magic.startswith(ZIP):
         return None
-    with reading(str(path)), zipfile.ZipFile(path) as archive:
+    with reading(file.name), file.open() as handle, zipfile.ZipFile(handle) as archive:
         sizes = {member.filename: member.file_size for member in archive.infolist()}
     if any(name.endswith("/data.pkl") for name in sizes):
-        return TorchSource(path, options, is_zip=True)
+        return TorchSource(file, options, is_zip=True)
     if "xl/workbook.xml" in sizes or "content.xml" in sizes:
-        raise InputError(_SPREADSHEET.format(path))
+        raise InputError(_SPREADSHEET.format(file.name))
     if sizes and all(name.endswith(".npy") for name in sizes):
         members = {name.removesuffix(".npy"): size for name, size in sizes.items()}
-        return NumpySource(path, options, members)
+        return NumpySource(file, options, members)
     return None

@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 from shardviz.errors import InputError
 
+UNFINISHED = "_UNFINISHED"  # within a folder of parts, until all of them are in place
+
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:

@@ -51,6 +51,11 @@ class IdFormat:
     listed: bool = False  # cells are lists, written as "[1, 2]", "1|2" or "1 2"
     wide: bool = False  # int32 cells become int64, as other files hold the column so
 
+    @property
+    def is_plain_integer(self) -> bool:
+        """Whether a cell of digits means just that number."""
+        return self.kind == "integer" and not self.missing and not self.listed
+
 
 def _bare(text: str) -> str:
     """Without the padding, ="…" or leading apostrophe that keep a number as text in Excel."""

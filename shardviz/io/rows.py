@@ -1,19 +1,27 @@
 """Rows of ids from one or more sources: named, counted, split into ranks' shares and streamed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from shardviz.errors import InputError
-from shardviz.io import names
+from shardviz.io import limits, names
 from shardviz.io.formats.source import Chunk, Source
 from shardviz.io.ids import IdColumn, convert, join, to_arrow
 from shardviz.io.inference import ColumnType, id_columns, infer_type
 from shardviz.io.parsing import BadId
+from shardviz.io.read_log import Remark, remark
 from shardviz.io.times import TIME_KINDS, read_times, time_kind
+
+_UNEVEN = Remark(
+    "left out",
+    "Columns that some of the files lack were not taken for ids",
+    "To analyze one, pass only the files that have it.",
+)
 
 
 @dataclass(frozen=True)
@@ -43,12 +51,27 @@ class Rows:
         """The column's own name, forgiving case and spaces. A number is a position."""
         return names.find(name, self.columns, self.name)
 
+    @property
+    def stored_columns(self) -> list[str]:
+        """Without those that come from folders' names, unless they are named as ids."""
+        partitions = self._shares[0].source.partitions
+        return [name for name in self.columns if name not in partitions or names.names_ids(name)]
+
     def id_columns(self) -> list[str]:
-        """The columns that look like ids, by their names and first rows."""
+        """The columns that look like ids, by their names and first rows, and are in every file."""
         source = self._shares[0].source
-        own = {self._own_name(source, name): name for name in self.columns}
-        chosen = id_columns(source, {key: self._column(name) for key, name in own.items()})
-        return [own[key] for key in chosen]
+        own = {self._own_name(source, name): name for name in self.stored_columns}
+        found = id_columns(source, {key: self._column(name) for key, name in own.items()})
+        chosen = [own[key] for key in found]
+        everywhere = [name for name in chosen if len(self._holders(name)) == len(self._shares)]
+        later = {name: None for share in self._shares[1:] for name in share.source.columns}
+        uneven = [name for name in chosen if everywhere and name not in everywhere] + [
+            name
+            for name in filter(names.names_ids, later)
+            if name not in source.columns and len(self._holders(name)) < len(self._shares)
+        ]
+        remark(_UNEVEN, *map(repr, uneven))
+        return everywhere or chosen  # reading one of the latter names the file that lacks it
 
     def dtype(self, name: str) -> str:
         """What every batch of the column holds: "int32", "int64" or "string"."""
@@ -62,6 +85,20 @@ class Rows:
     def count(self) -> int:
         """The number of rows. A text file is scanned once for it."""
         return sum(stop - start for _, start, stop in self._counted())
+
+    def count_on(self, ranks: int, run: Callable[..., Sequence[Any]]) -> None:
+        """Share the scan that `count` needs among ranks, if it is long. `run` is a team's."""
+        sources = [share.source for share in self._shares if share.source.unscanned_bytes()]
+        total = sum(source.unscanned_bytes() for source in sources)
+        if ranks == 1 or total < limits.LEAST_SHARED_SCAN:
+            return
+        step = max(total // (4 * ranks), limits.BLOCK_BYTES)
+        scans = [source.scans(step) for source in sources]
+        flat = [scan for own in scans for scan in own]
+        by_rank = run(_scanned, [flat[rank::ranks] for rank in range(ranks)], label="Counting rows")
+        results = (by_rank[at % ranks][at // ranks] for at in range(len(flat)))
+        for source, own in zip(sources, scans, strict=True):
+            source.take_scans([next(results) for _ in own])
 
     def select(self, columns: Iterable[str | int]) -> Self:
         """Only these columns, each once, under their own names."""
@@ -138,8 +175,11 @@ class Rows:
         for share in self._shares:
             if share.start == share.stop or not self.columns:
                 continue
-            for chunk in share.source.chunks(
-                self._own_names(share.source), share.start, share.stop
+            own = self._own_names(share.source)
+            formats = (self._column(name).id_format for name in self.columns)
+            plain = [name for name, one in zip(own, formats, strict=True) if one.is_plain_integer]
+            for chunk in share.source.expecting_integers(plain).chunks(
+                own, share.start, share.stop
             ):
                 cells = zip(self.columns, chunk.cells, strict=True)
                 yield {name: self._ids(name, values, chunk) for name, values in cells}
@@ -168,9 +208,16 @@ class Rows:
 
     def _column(self, name: str) -> ColumnType:
         if name not in self._types:
-            sources = [share.source for share in self._shares]
-            self._types[name] = infer_type([(s, self._own_name(s, name)) for s in sources])
+            self._types[name] = infer_type(self._holders(name))
         return self._types[name]
+
+    def _holders(self, name: str) -> list[tuple[Source, str]]:
+        """The sources that have the column, each with its own name for it."""
+        found = []
+        for share in self._shares:
+            with suppress(ValueError):  # it is refused, with the file's name, only if it is read
+                found.append((share.source, self._own_name(share.source, name)))
+        return found
 
     def _own_name(self, source: Source, name: str) -> str:
         """What one of the files calls the column. Often only the first has a header."""
@@ -192,3 +239,7 @@ class Rows:
 
     def _share_of(self, source: Source, start: int, stop: int) -> SourceShare:
         return SourceShare(source.share(self._own_names(source), start, stop), start, stop)
+
+
+def _scanned(scans: Sequence[Callable[[], Any]], *, group: object) -> list[Any]:
+    return [scan() for scan in scans]

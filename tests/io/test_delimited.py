@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import zipfile
 
 import pyarrow as pa
@@ -263,5 +264,7 @@ def test_a_file_that_changes_is_refused(write):
 def test_a_rank_parses_only_its_own_share(write, small_blocks):
     path = write("id\n" + "".join(f"{row}\n" for row in range(1000, 2000)))
     share = open_rows(path).select(["id"]).part(3, 4)
+    written = path.stat().st_mtime_ns
     write(b"\xff" * 3000 + path.read_bytes()[3000:])
+    os.utime(path, ns=(written, written))
     assert share.read()["id"].values.tolist() == list(range(1750, 2000))

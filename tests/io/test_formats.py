@@ -198,8 +198,6 @@ def test_paths_that_lead_to_no_file(tmp_path):
         open_rows(tmp_path / "*.csv")
     with pytest.raises(InputError, match="holds no data files"):
         open_rows(tmp_path)
-    with pytest.raises(InputError, match="is a URL"):
-        open_rows(tmp_path.as_uri())
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match="is a pipe"):
         open_rows(tmp_path / "pipe")

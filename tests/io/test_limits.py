@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardviz import InputError
-from shardviz.io import inputs, limits, open_rows
+from shardviz.io import limits, open_rows
 
 
 @pytest.mark.parametrize("start", [b"id\n1\n2\n3\n", b'id,a\n1,2\n2,3\n3,4\n4,"', b'{"id": 1}\n'])
@@ -24,7 +24,7 @@ def test_too_many_columns(write):
 
 
 def test_too_many_files(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "MOST_FILES", 3)
+    monkeypatch.setattr(limits, "MOST_FILES", 3)
     for index in range(4):
         write("id\n1\n", f"{index}.csv")
     with pytest.raises(InputError, match="over 3 files"):

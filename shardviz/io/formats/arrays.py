@@ -4,13 +4,13 @@ Nothing in a file is ever unpickled as code.
 """
 
 import copy
+import io
 import math
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
@@ -19,9 +19,10 @@ from numpy.lib import format as npy
 
 from shardviz.errors import InputError
 from shardviz.io.file import File
-from shardviz.io.formats.source import Chunk, FileSource, Source, batch_rows
-from shardviz.io.ids import sliceable
+from shardviz.io.formats.source import Chunk, FileSource, Source, batch_rows, reading
+from shardviz.io.ids import sliceable, without_views
 from shardviz.io.limits import MOST_COLUMNS
+from shardviz.io.storage import StoredFile
 
 Shape = tuple[int, ...]
 DEEPEST = 8  # dicts within dicts in a .pt file
@@ -125,9 +126,9 @@ class MemorySource(Source):
 
 def _compact(cells: Any) -> Any:
     """A slice of an Arrow array would pickle its parent's whole buffers."""
-    if isinstance(cells, pa.ChunkedArray):
-        return pa.chunked_array([_compact(chunk) for chunk in cells.chunks], cells.type)
-    return pa.concat_arrays([cells]) if isinstance(cells, pa.Array) else cells
+    if isinstance(cells, pa.ChunkedArray) and cells.num_chunks:
+        return pa.chunked_array([_compact(chunk) for chunk in cells.chunks])
+    return pa.concat_arrays([without_views(cells)]) if isinstance(cells, pa.Array) else cells
 
 
 class ArraySource(FileSource):
@@ -191,22 +192,22 @@ class NpyHeader:
 
 
 class NumpySource(ArraySource):
-    def __init__(self, path: Path, options: File, members: Mapping[str, int] | None) -> None:
+    def __init__(self, file: StoredFile, options: File, members: Mapping[str, int] | None) -> None:
         """`members` has the size of each .npy within an .npz."""
-        super().__init__(path, options)
-        sizes = {"": self.size} if members is None else members
-        with self.reading():
+        super().__init__(file, options)
+        sizes = {"": file.size} if members is None else members
+        with reading(self.name):
             self.headers = {key: self._header(key, size) for key, size in sizes.items()}
         self.describe({key: stored.shape for key, stored in self.headers.items()})
 
     @contextmanager
     def _open(self, key: str) -> Iterator[IO[bytes]]:
-        if not key:
-            with open(self.path, "rb") as file:
+        with self.file.open() as file:
+            if not key:
                 yield file
-        else:
-            with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as member:
-                yield member
+            else:
+                with zipfile.ZipFile(file) as archive, archive.open(f"{key}.npy") as member:
+                    yield member
 
     def _header(self, key: str, size: int) -> NpyHeader:
         with self._open(key) as file:
@@ -240,17 +241,19 @@ class NumpySource(ArraySource):
 
 
 class TorchSource(ArraySource):
-    def __init__(self, path: Path, options: File, is_zip: bool) -> None:
-        super().__init__(path, options)
+    def __init__(self, file: StoredFile, options: File, is_zip: bool) -> None:
+        super().__init__(file, options)
         self.is_zip = is_zip
         self.describe({key: shape_of(array) for key, array in self.arrays().items()})
 
     def arrays(self) -> dict[str, Any]:
         import torch
 
-        with self.reading(), warnings.catch_warnings(action="ignore"):
+        is_mapped = self.is_zip and self.file.is_local
+        with self.reading(), self.file.open() as file, warnings.catch_warnings(action="ignore"):
+            stored = self.file.path if self.file.is_local else io.BytesIO(file.read())
             try:
-                saved = torch.load(self.path, "cpu", weights_only=True, mmap=self.is_zip)
+                saved = torch.load(stored, "cpu", weights_only=True, mmap=is_mapped)
             except Exception:  # its unpickler fails in many ways
                 raise InputError(
                     f"{self.name} is damaged, or holds more than tensors and dicts of them, and "

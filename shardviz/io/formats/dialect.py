@@ -4,12 +4,11 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile, islice
 
-import numpy as np
-
 from shardviz.errors import InputError
+from shardviz.io.formats.quoting import Quoting
 from shardviz.io.limits import LONGEST_LINE
 from shardviz.io.names import ID_WORDS, MEASURE_WORDS, names_ids, words
 from shardviz.io.parsing import guess_kind, is_missing, is_number
@@ -42,6 +41,8 @@ class Record:
 class Dialect:
     sep: str
     comments: str = ""  # the characters that make a line a comment
+    quote: str = '"'
+    escape: str = ""
 
     @property
     def delimiter(self) -> str:
@@ -49,11 +50,16 @@ class Dialect:
         return self.sep if len(self.sep.encode()) == 1 else STAND_IN
 
     @property
-    def quoted(self) -> bool:
-        return self.delimiter != STAND_IN
+    def quoting(self) -> Quoting:
+        quote = "" if self.delimiter in (STAND_IN, self.quote) else self.quote
+        escape = "" if self.delimiter == self.escape else self.escape
+        return Quoting(self.delimiter.encode(), quote.encode(), escape.encode())
 
     def plain(self, text: bytes) -> bytes:
-        """The same lines, with one `delimiter` between cells."""
+        """The same lines, as the parsers take them."""
+        return self.quoting.for_parsers(self._with_one_delimiter(text))
+
+    def _with_one_delimiter(self, text: bytes) -> bytes:
         if self.delimiter == STAND_IN:
             return text.replace(self.sep.encode(), STAND_IN.encode())
         if self.sep != WHITESPACE:
@@ -65,35 +71,15 @@ class Dialect:
             text = _AFTER_EDGE.sub(b"", text.replace(b"\n ", b"\n"))
         return text.replace(b"\n ", b"\n").replace(b" \n", b"\n").removeprefix(b" ")
 
-    def has_one_record_a_line(self, text: bytes) -> bool:
-        """Whether it is sure, at a glance, that no line ends within a quoted cell."""
-        if not self.quoted or b'"' not in text:
-            return True
-        data = np.frombuffer(b"\n" + text, np.uint8)
-        quotes = np.flatnonzero(data == ord('"'))
-        # Counting quotes is sound only if every other one opens a cell, or doubles the last.
-        before = data[quotes[::2] - 1]
-        opens = (before == ord(self.delimiter)) | (before == ord("\n")) | (before == ord('"'))
-        inside = np.searchsorted(quotes, np.flatnonzero(data == ord("\n"))) & 1
-        return bool(opens.all() and not inside.any())
-
-    def whole_records(self, data: bytes) -> int:
-        """How many of the bytes lie before the last line end that is outside quotes."""
-        end = data.rfind(b"\n") + 1
-        if self.has_one_record_a_line(data):
-            return end
-        in_cell = rb"[^%s\n]" % re.escape(self.delimiter.encode())
-        closed = re.compile(rb'(?:[^"]++|(?<=%s)"|"(?:[^"]++|"")*+")*+' % in_cell)
-        while (reached := closed.match(data, 0, end).end()) < end:  # type: ignore[union-attr]
-            end = data.rfind(b"\n", 0, reached) + 1
-        return end
-
     def records(self, text: bytes) -> Iterator[Record]:
         """The records of a plain text, empty lines left out. This is the slow, exact way."""
+        quoting = self.quoting
         reader = csv.reader(
             (line + "\n" for line in text.decode().split("\n")),
             delimiter=self.delimiter,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            quotechar=quoting.quote.decode() or None,
+            escapechar=quoting.escape.decode() or None,
+            quoting=csv.QUOTE_MINIMAL if quoting.quote else csv.QUOTE_NONE,
         )
         line = 0
         for cells in reader:
@@ -104,14 +90,14 @@ class Dialect:
     def filled_records(self, text: bytes) -> list[Record]:
         """The first records that hold anything, stripped."""
         records = self.records(self.plain(text))
-        stripped = (Record(r.line, [*map(_unpadded, r.cells)]) for r in records)
+        stripped = (Record(r.line, [_unpadded(c, self.quote) for c in r.cells]) for r in records)
         return list(islice((record for record in stripped if any(record.cells)), RECORDS_WEIGHED))
 
 
-def _unpadded(cell: str) -> str:
+def _unpadded(cell: str, quote: str) -> str:
     """A space before a cell's quotes hides them from the parser."""
     cell = cell.strip()
-    return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
+    return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == quote else cell
 
 
 def usual_width(rows: Sequence[Sequence[str]]) -> int:
@@ -120,22 +106,23 @@ def usual_width(rows: Sequence[Sequence[str]]) -> int:
     return max(widths, key=lambda width: (widths[width], width))
 
 
-def guess_separator(text: bytes, suffixes: Sequence[str]) -> str:
+def guess_separator(text: bytes, suffixes: Sequence[str], like: Dialect) -> str:
     """The separator that splits the lines most evenly, and into the most numbers.
 
-    >>> guess_separator(b"a;b\\n1;2,5\\n3;4,5\\n", [".csv"])
+    >>> guess_separator(b"a;b\\n1;2,5\\n3;4,5\\n", [".csv"], Dialect(""))
     ';'
     """
     named = "," if ".csv" in suffixes else "\t" if ".tsv" in suffixes else None
-    scores = {sep: _score(text, sep, named) for sep in SEPARATORS}
+    scores = {sep: _score(text, replace(like, sep=sep), named) for sep in SEPARATORS}
     best = max(scores, key=scores.__getitem__)
     return best if scores[best] else ONE_COLUMN
 
 
-def _score(text: bytes, sep: str, named: str | None) -> float:
+def _score(text: bytes, dialect: Dialect, named: str | None) -> float:
+    sep = dialect.sep
     if sep.encode() not in text and sep != WHITESPACE:
         return 0
-    records = [record.cells for record in Dialect(sep).filled_records(text)]
+    records = [record.cells for record in dialect.filled_records(text)]
     rows = list(dropwhile(lambda cells: len(cells) == 1, records))  # titles
     if len(rows) * 3 < len(records) or not rows or (width := usual_width(rows)) == 1:
         return 0

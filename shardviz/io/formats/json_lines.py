@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -13,8 +12,9 @@ import pyarrow.json
 from shardviz.errors import InputError
 from shardviz.io import limits
 from shardviz.io.file import File
-from shardviz.io.formats.text import TextSource, TextStream, line_starts
+from shardviz.io.formats.text import TextSource, TextStream, begins_a_line, filled_lines
 from shardviz.io.ids import to_arrow
+from shardviz.io.storage import StoredFile
 
 _BLANK = re.compile(rb"^[ \t]+$", re.MULTILINE)
 # Numbers stay text until `parsing` reads them, so that none becomes a float.
@@ -22,11 +22,11 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 
 class JsonSource(TextSource):
-    def __init__(self, path: Path, options: File, stream: TextStream) -> None:
-        super().__init__(path, options, stream)
+    def __init__(self, file: StoredFile, options: File, stream: TextStream) -> None:
+        super().__init__(file, options, stream)
         self.columns = []
         self.types: dict[str, pa.DataType] = {}  # what Arrow's quick parser is to expect
-        for _, line, data in self.blocks(limits.SAMPLE_BYTES):
+        for line, _, data in self.blocks(limits.SAMPLE_BYTES):
             text = self.tidy(stream.to_utf8(data))
             names = {name: None for record in self._records(text, line) for name in record}
             self.check_width(len(names))
@@ -37,14 +37,14 @@ class JsonSource(TextSource):
                 break
 
     def tidy(self, text: bytes) -> bytes:
-        return _BLANK.sub(b"", text) if (line_starts(text) != ord("{")).any() else text
+        return _BLANK.sub(b"", text) if begins_a_line(text, [b" ", b"\t"]) else text
 
     def parse(self, text: bytes, line: int, columns: Sequence[str]) -> list[pa.Array]:
         if all(column in self.types for column in columns):
             schema = pa.schema({column: self.types[column] for column in columns})
             with suppress(pa.ArrowException):
                 table = _read(text, schema)
-                if len(table) == self.count_rows(text, line):
+                if len(table) == filled_lines(text):
                     return [to_arrow(table[column]) for column in columns]
         records = list(self._records(text, line))
         return [_cells([record.get(column) for record in records]) for column in columns]

@@ -1,23 +1,28 @@
 """Parquet and Arrow files. A rank reads only the row groups or batches that its rows lie in."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, islice, pairwise
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from shardviz.errors import InputError
 from shardviz.io.file import File
-from shardviz.io.formats.source import Chunk, FileSource, batch_rows, overlap
+from shardviz.io.formats.source import Chunk, FileSource, batch_rows, overlap, reading
 from shardviz.io.ids import is_list_type
 from shardviz.io.limits import SAMPLE_ROWS
+from shardviz.io.storage import StoredFile
 
 READ_BUFFER = 1 << 20  # without one, Arrow holds a column's whole row group
 Names = tuple[str, ...]  # from a field of the schema down through its structs
+
+
+class WideIntegers(InputError):
+    """Arrow does not open a file that has a column of Polars' 128-bit integers."""
 
 
 def _leaves(names: Names, kind: pa.DataType) -> Iterator[tuple[Names, pa.DataType]]:
@@ -34,7 +39,7 @@ class ColumnarSource(FileSource):
     fields: dict[str, tuple[Names, pa.DataType]]  # by column; a struct's are as "user.id"
     bounds: list[int]  # the row at which each group starts, and the total
 
-    def describe(self, schema: pa.Schema, group_rows: Iterable[int]) -> None:
+    def describe(self, schema: pa.Schema) -> None:
         self.fields = {
             ".".join(names): (names, kind)
             for field in schema
@@ -44,7 +49,25 @@ class ColumnarSource(FileSource):
         self.check_width(len(self.fields))
         self.columns = list(self.fields)
         self.positions = {name: at for at, name in enumerate(schema.names)}
-        self.bounds = list(accumulate(group_rows, initial=0))
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        with reading(self.name):
+            try:
+                yield
+            except pa.ArrowNotImplementedError as error:
+                if "more than 64 bits" not in str(error):
+                    raise
+                raise WideIntegers(
+                    f"{self.name} has a column of 128-bit integers, which only Polars reads. Run "
+                    "`pip install polars`, and pass a local file or the frame that Polars reads."
+                ) from None
+
+    def native(self, opener: Any) -> Any:
+        """The file as Arrow reads it."""
+        return (
+            opener(self.file.path) if self.file.is_local else pa.PythonFile(self.file.open(), "r")
+        )
 
     def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
         """Record batches or tables of these groups, in order, of at most about `most` rows."""
@@ -84,14 +107,17 @@ class ColumnarSource(FileSource):
 
 
 class ParquetSource(ColumnarSource):
-    def __init__(self, path: Path, options: File) -> None:
-        super().__init__(path, options)
-        with self.reading(), pq.ParquetFile(self.path) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            self.describe(file.schema_arrow, [group.num_rows for group in groups])
+    def __init__(self, file: StoredFile, options: File) -> None:
+        super().__init__(file, options)
+        with self.opening(), self.native(pa.OSFile) as handle:
+            footer = pq.ParquetFile(handle)
+            groups = map(footer.metadata.row_group, range(footer.num_row_groups))
+            self.describe(footer.schema_arrow)
+            self.bounds = list(accumulate((group.num_rows for group in groups), initial=0))
 
     def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
-        with pq.ParquetFile(self.path, buffer_size=READ_BUFFER, pre_buffer=False) as file:
+        with self.native(pa.OSFile) as handle:
+            file = pq.ParquetFile(handle, buffer_size=READ_BUFFER, pre_buffer=False)
             read = partial(
                 file.iter_batches, row_groups=groups, columns=self.roots(columns), use_threads=False
             )
@@ -113,20 +139,20 @@ def _count_ids(cells: pa.Array) -> int:
 class ArrowSource(ColumnarSource):
     """Arrow's file format (Feather) or its stream format."""
 
-    def __init__(self, path: Path, options: File, is_stream: bool) -> None:
-        super().__init__(path, options)
+    def __init__(self, file: StoredFile, options: File, is_stream: bool) -> None:
+        super().__init__(file, options)
         self.is_stream = is_stream
-        with self.reading(), self._open([]) as reader:
-            schema = reader.schema
-        with self.reading(), self._open([0][: len(schema)]) as reader:
-            self.describe(schema, map(len, self._groups(reader, None)))
+        with self.opening(), self._open([]) as reader:
+            self.describe(schema := reader.schema)
+        with self.opening(), self._open([0][: len(schema)]) as reader:
+            self.bounds = list(accumulate(map(len, self._groups(reader, None)), initial=0))
 
     @contextmanager
     def _open(self, fields: list[int]) -> Iterator[Any]:
         """A reader of these fields, or of all if there are none."""
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         opener = pa.ipc.open_stream if self.is_stream else pa.ipc.open_file
-        with pa.memory_map(str(self.path)) as file:
+        with self.native(pa.memory_map) as file:
             yield opener(file, options=options)
 
     def _groups(self, reader: Any, groups: list[int] | None) -> Iterator[pa.RecordBatch]:

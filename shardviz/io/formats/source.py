@@ -7,8 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,6 +16,7 @@ from shardviz.io.file import File
 from shardviz.io.ids import to_arrow
 from shardviz.io.limits import BATCH_IDS, MOST_COLUMNS, SAMPLE_ROWS
 from shardviz.io.parsing import BadId
+from shardviz.io.storage import StoredFile
 
 _DAMAGE = (
     *(pa.ArrowException, EOFError, ValueError, lzma.LZMAError, zlib.error),
@@ -41,6 +41,7 @@ class Source:
     thousands: str | None = ","
     typed = True  # False where numbers are written as text
     named = True  # False where the columns are only numbered
+    partitions: Sequence[str] = ()  # the columns that come from its folders' names
 
     def count(self, columns: Sequence[str]) -> int:
         """The number of rows in these columns."""
@@ -50,9 +51,25 @@ class Source:
         """Rows `start` up to `stop`, or all of them if that is None. No chunk is empty."""
         raise NotImplementedError
 
-    def share(self, columns: Sequence[str], start: int, stop: int) -> Self:
+    def share(self, columns: Sequence[str], start: int, stop: int) -> "Source":
         """The least that must be sent to the rank that reads these rows."""
         return self
+
+    def expecting_integers(self, columns: Sequence[str]) -> "Source":
+        """The same rows, where these columns may come as integers in place of their text."""
+        return self
+
+    def unscanned_bytes(self) -> int:
+        """About how much `count` has yet to go through."""
+        return 0
+
+    def scans(self, most_bytes: int) -> list[Callable[[], Any]]:
+        """That work in pieces, which pickle."""
+        raise NotImplementedError
+
+    def take_scans(self, results: Sequence[Any]) -> None:
+        """Keep what the `scans` gave, so that `count` has nothing left to do."""
+        raise NotImplementedError
 
     def sample(self, column: str) -> pa.Array:
         """The column's first cells."""
@@ -80,20 +97,22 @@ class Source:
 class FileSource(Source):
     """A file, which must stay as it was when its rows were counted."""
 
-    def __init__(self, path: Path, options: File) -> None:
-        self.name = str(path)
-        self.path = path.absolute()  # ranks have working directories of their own
+    def __init__(self, file: StoredFile, options: File) -> None:
+        self.name = file.name
+        self.file = file
         self.options = options
         self.thousands = options.thousands or ","
-        with reading(self.name):
-            self.size = os.stat(self.path).st_size
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         with reading(self.name):
-            if os.stat(self.path).st_size != self.size:
-                raise self.changed()
+            self._check_unchanged()
             yield
+            self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        if self.file.store.has_changed(self.file):
+            raise self.changed()
 
     def changed(self) -> InputError:
         return InputError(f"{self.name} changed while it was being read. Run again once it rests.")

@@ -1,7 +1,7 @@
 """What text formats share: a decompressed stream, blocks of whole records, and an index by row.
 
 One quick pass notes where each block starts and how many rows it has. A rank then seeks to its
-own blocks and parses no others.
+own blocks and parses no others. Ranks can share that pass too, each taking a range of bytes.
 """
 
 import codecs
@@ -9,11 +9,11 @@ import copy
 import lzma
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +24,8 @@ from shardviz.io import limits
 from shardviz.io.encoding import wide_encoding
 from shardviz.io.file import File
 from shardviz.io.formats.source import Chunk, FileSource, overlap
+from shardviz.io.read_log import ReadLog, Remark, remark
+from shardviz.io.storage import StoredFile
 
 ZIP = b"PK\x03\x04"
 _COMPRESSIONS = {
@@ -35,6 +37,17 @@ _COMPRESSIONS = {
     ZIP: "zip",
 }
 _AS_WINDOWS = "shardviz-cp1252"
+_NOT_UTF8 = Remark(
+    "assumed",
+    "Bytes that are not UTF-8 were read as Windows-1252",
+    "For another encoding, pass sv.File(path, encoding=...).",
+)
+QUOTE_FIX = (
+    "If the file quotes nothing, pass sv.File(path, quote=False); if a backslash escapes its "
+    "quotes, pass escape='\\\\'."
+)
+_COMPRESSED_COST = 10  # scanning a byte of a compressed file, against one of a plain file
+_REMOTE_COST = 1 << 20  # bytes that could be scanned while a remote file is opened
 
 
 def _as_windows(error: Any) -> tuple[str, int]:
@@ -57,29 +70,30 @@ def _compression(start: bytes) -> str | None:
 class TextStream:
     """A text file's bytes: decompressed, and in an encoding whose line ends are single bytes."""
 
-    path: Path
+    file: StoredFile
     compression: str | None = None
     wide: str | None = None  # UTF-16 or UTF-32, which is recoded as it is read
     encoding: str | None = None  # any other that the user named, recoded block by block
     mac_lines: bool = False  # lines end in CR alone
 
     @classmethod
-    def detect(cls, path: Path, encoding: str | None) -> Self:
-        with open(path, "rb") as file:
-            stream = cls(path.absolute(), _compression(file.read(8)))
+    def detect(cls, file: StoredFile, magic: bytes, encoding: str | None) -> tuple[Self, bytes]:
+        """The stream, and its first bytes."""
+        stream = cls(file, _compression(magic))
+        start = stream.start()
         if encoding is None:
-            stream = replace(stream, wide=wide_encoding(stream.start()))
+            stream = replace(stream, wide=wide_encoding(start))
         elif "\n".encode(encoding).removeprefix(codecs.BOM_UTF8) != b"\n":
             stream = replace(stream, wide=encoding)
         else:
             stream = replace(stream, encoding=encoding)
-        start = stream.start()
+        start = stream.start() if stream.wide else start
         if b"\0" in start.rstrip(b"\0") or start.startswith(b"\0"):
             raise InputError(
-                f"{path} is not text, Parquet, Arrow, .npy, .npz or .pt. Convert it; if it is "
+                f"{file.name} is not text, Parquet, Arrow, .npy, .npz or .pt. Convert it; if it is "
                 "text, name its encoding with sv.File(path, encoding=...)."
             )
-        return replace(stream, mac_lines=start.count(b"\r") > 2 * start.count(b"\n"))
+        return replace(stream, mac_lines=start.count(b"\r") > 2 * start.count(b"\n")), start
 
     def start(self) -> bytes:
         with self.open() as file:
@@ -88,7 +102,7 @@ class TextStream:
     @contextmanager
     def open(self, offset: int = 0) -> Iterator[Any]:
         with ExitStack() as stack:
-            file = self._decompress(stack.enter_context(open(self.path, "rb")))
+            file = self._decompress(stack.enter_context(self.file.open()))
             if self.wide:
                 file = pa.transcoding_input_stream(pa.PythonFile(file, "r"), self.wide, "utf-8")
             stack.enter_context(file)
@@ -107,7 +121,7 @@ class TextStream:
         archive = zipfile.ZipFile(file)
         members = [m for m in archive.infolist() if m.file_size and "__MACOSX" not in m.filename]
         if len(members) != 1 or members[0].flag_bits & 1:
-            raise InputError(f"{self.path} has a password, or not exactly one file. Unzip it.")
+            raise InputError(f"{self.file.name} has a password, or not exactly one file. Unzip it.")
         return archive.open(members[0])
 
     def read(self, file: Any, size: int) -> bytes:
@@ -120,9 +134,13 @@ class TextStream:
             try:
                 data = data.decode(self.encoding).encode()
             except UnicodeError as error:
-                raise InputError(f"{self.path}: {error}. Pass another encoding=.") from None
+                raise InputError(f"{self.file.name}: {error}. Pass another encoding=.") from None
         elif not data.isascii():
-            data = data.decode(errors=_AS_WINDOWS).encode()
+            try:
+                data.decode()
+            except UnicodeError:
+                data = data.decode(errors=_AS_WINDOWS).encode()
+                remark(_NOT_UTF8, self.file.name)
         if not data.isascii():
             data = data.replace(codecs.BOM_UTF8, b"")  # files joined by `cat` have several
         if b"\r" in data:
@@ -139,18 +157,46 @@ class Block:
     rows: int
 
 
-def line_starts(text: bytes) -> np.ndarray:
-    """The first byte of each line of a text that ends in LF."""
-    data = np.frombuffer(text, np.uint8)
-    return np.concatenate([data[:1], data[1:].take(np.flatnonzero(data[:-1] == ord("\n")))])
+def _line_ends(text: bytes) -> np.ndarray:
+    return np.frombuffer(text, np.uint8) == ord("\n")
+
+
+def filled_lines(text: bytes) -> int:
+    """How many lines of a text that ends in LF are not empty."""
+    ends = _line_ends(text)
+    return int(np.count_nonzero(ends[1:] > ends[:-1]))
+
+
+def begins_a_line(text: bytes, prefixes: Iterable[bytes]) -> bool:
+    """Much quicker than `in`, which is slow for a few bytes that each occur often."""
+    data, ends = np.frombuffer(text, np.uint8), _line_ends(text)
+    for prefix in prefixes:
+        if text.startswith(prefix):
+            return True
+        if len(prefix) < len(text) and all(byte in text for byte in prefix):
+            found = ends[: -len(prefix)]
+            for at, byte in enumerate(prefix, 1):
+                found = found & (data[at : at + len(found)] == byte)
+            if found.any():
+                return True
+    return False
+
+
+@dataclass(frozen=True)
+class ScannedRange:
+    """Bytes `start` up to `stop`, which begin and end between records if the scan succeeded."""
+
+    start: int
+    stop: int | None
+    blocks: list[tuple[int, int, int]]  # the bytes, lines and rows of each
 
 
 class TextSource(FileSource):
     typed = False
     start = (0, 1)  # the offset and line at which rows begin
 
-    def __init__(self, path: Path, options: File, stream: TextStream) -> None:
-        super().__init__(path, options)
+    def __init__(self, file: StoredFile, options: File, stream: TextStream) -> None:
+        super().__init__(file, options)
         self.stream = stream
 
     def whole_records(self, data: bytes) -> int:
@@ -162,7 +208,8 @@ class TextSource(FileSource):
         raise NotImplementedError
 
     def count_rows(self, text: bytes, line: int) -> int:
-        return int(np.count_nonzero(line_starts(text) != ord("\n")))
+        """The rows in a tidy block. It refuses one whose rows cannot be told apart."""
+        return filled_lines(text)
 
     def parse(self, text: bytes, line: int, columns: Sequence[str]) -> list[pa.Array]:
         """The columns of a tidy block that starts at `line`."""
@@ -172,47 +219,106 @@ class TextSource(FileSource):
         """For each row of a tidy block, the lines that lie above it."""
         return [at for at, line in enumerate(text.split(b"\n")) if line]
 
-    def blocks(self, size: int) -> Iterator[tuple[int, int, bytes]]:
-        """The offset, first line and raw bytes of each block of about `size`."""
-        offset, line = self.start
+    def blocks(
+        self, size: int, start: tuple[int, int] | None = None, stop: int | None = None
+    ) -> Iterator[tuple[int, int, bytes]]:
+        """The first line, the number of lines and the raw bytes of each block of about `size`.
+
+        `start` is the offset and line of a record. A record that `stop` cuts is left out.
+        """
+        offset, line = start or self.start
         with self.reading(), self.stream.open(offset) as file:
             held = b""
-            while more := self.stream.read(file, max(size, len(held))):
+            while True:
+                wanted = min(max(size, len(held)), limits.LONGEST_LINE + 1 - len(held))
+                wanted = wanted if stop is None else min(wanted, stop - offset - len(held))
+                if wanted <= 0 or not (more := self.stream.read(file, wanted)):
+                    break
                 held += more
                 if end := self.whole_records(held):
-                    yield offset, line, held[:end]
-                    lines = np.count_nonzero(np.frombuffer(held, np.uint8, end) == ord("\n"))
-                    offset, line, held = offset + end, line + int(lines), held[end:]
+                    lines = int(np.count_nonzero(_line_ends(held)[:end]))
+                    yield line, lines, held[:end]
+                    offset, line, held = offset + end, line + lines, held[end:]
                 elif len(held) > limits.LONGEST_LINE:
                     raise InputError(
                         f"{self.name}, line {line:,}: the record is longer than the limit of "
-                        f"{limits.LONGEST_LINE >> 20} MiB. Look for a quote that is never closed, "
-                        "or put each record on its own line."
+                        f"{limits.LONGEST_LINE >> 20} MiB. Put each record on its own line, or "
+                        f"look for a quote that is never closed. {QUOTE_FIX}"
                     )
-            if self.whole_records(held + b"\n") <= len(held):
-                raise InputError(
-                    f"{self.name}, line {line:,}: a quote opens a cell and is never closed. "
-                    "Close it, or remove it."
-                )
-            if held:
-                yield offset, line, held
+            if held and stop is None:
+                if self.whole_records(held + b"\n") <= len(held):
+                    raise self.never_closed(line)
+                yield line, 1, held
+
+    def never_closed(self, line: int) -> InputError:
+        return InputError(
+            f"{self.name}, line {line:,}: a quote opens a cell and is never closed. Close it, or "
+            f"remove it. {QUOTE_FIX}"
+        )
 
     def _text(self, data: bytes) -> bytes:
         return self.tidy(self.stream.to_utf8(data))
 
+    def _scan(self, start: tuple[int, int], stop: int | None) -> list[tuple[int, int, int]]:
+        return [
+            (len(data), lines, self.count_rows(self._text(data), line))
+            for line, lines, data in self.blocks(limits.BLOCK_BYTES, start, stop)
+        ]
+
     @cached_property
     def index(self) -> list[Block]:
-        found, first = [], 0
-        for offset, line, data in self.blocks(limits.BLOCK_BYTES):
-            rows = self.count_rows(self._text(data), line)
-            found.append(Block(offset, len(data), line, first, rows))
-            first += rows
+        return self._joined([ScannedRange(self.start[0], None, self._scan(self.start, None))])
+
+    def unscanned_bytes(self) -> int:
+        if "index" in vars(self):
+            return 0
+        size = self.file.size * (_COMPRESSED_COST if self.stream.compression else 1)
+        return size + (0 if self.file.is_local else _REMOTE_COST)
+
+    def scans(self, most_bytes: int) -> list[Callable[[], Any]]:
+        can_seek = not (self.stream.compression or self.stream.wide)
+        cuts = range(self.start[0], self.file.size, most_bytes)[1:] if can_seek else ()
+        bare = self._without_sample()
+        return [partial(bare._scan_range, *pair) for pair in pairwise([None, *cuts, None])]
+
+    def _record_after(self, offset: int) -> int:
+        """A guess at where a record starts. It depends on `offset` alone, so two ranks agree.
+
+        The next line may lie within a quoted cell. But that cell's closing quote then stands in
+        mid-cell, where it is ordinary, so the records some lines further on are the true ones.
+        """
+        with self.reading(), self.stream.open(offset) as file:
+            data = self.stream.read(file, min(limits.SAMPLE_BYTES, limits.BLOCK_BYTES))
+        start = data.find(b"\n") + 1
+        return offset + start + self.whole_records(data[start:])
+
+    def _scan_range(self, low: int | None, high: int | None) -> ScannedRange:
+        start = self.start[0] if low is None else self._record_after(low)
+        stop = None if high is None else self._record_after(high)
+        # Its lines have no numbers yet, and it may have begun in mid-record. So it tells nothing.
+        with ReadLog().open(), suppress(InputError):
+            return ScannedRange(start, stop, self._scan((start, 1), stop))
+        return ScannedRange(-1, stop, [])
+
+    def take_scans(self, results: Sequence[Any]) -> None:
+        self.index = self._joined(results)
+
+    def _joined(self, ranges: Sequence[ScannedRange]) -> list[Block]:
+        """A range counts only if it starts where the last one ended. Any other is scanned here."""
+        found, (offset, line), first = [], self.start, 0
+        for one in ranges:
+            blocks = one.blocks if one.start == offset else self._scan((offset, line), one.stop)
+            for size, lines, rows in blocks:
+                found.append(Block(offset, size, line, first, rows))
+                offset, line, first = offset + size, line + lines, first + rows
         return found
 
     @cached_property
     def _first_cells(self) -> dict[str, pa.Array]:
-        for _, line, data in self.blocks(limits.SAMPLE_BYTES):
-            cells = self.parse(self._text(data), line, self.columns)
+        for line, _, data in self.blocks(limits.SAMPLE_BYTES):
+            text = self._text(data)
+            self.count_rows(text, line)
+            cells = self.parse(text, line, self.columns)
             if len(cells[0]):
                 return {
                     n: c[: limits.SAMPLE_ROWS] for n, c in zip(self.columns, cells, strict=True)
@@ -228,19 +334,22 @@ class TextSource(FileSource):
     def count(self, columns: Sequence[str]) -> int:
         return sum(block.rows for block in self.index)
 
+    def _without_sample(self) -> Self:
+        bare = copy.copy(self)
+        vars(bare).pop("_first_cells", None)
+        return bare
+
     def share(self, columns: Sequence[str], start: int, stop: int) -> Self:
-        share = copy.copy(self)
-        vars(share).pop("_first_cells", None)
+        share = self._without_sample()
         share.index = [b for b in self.index if b.first < stop and b.first + b.rows > start]
         return share
 
     def chunks(self, columns: Sequence[str], start: int, stop: int | None) -> Iterator[Chunk]:
         """`start` and `stop` must be those that `share` was given."""
         first = 0 if stop is None else self.index[0].first
-        for line, data, expected in self._read_blocks(indexed=stop is not None):
-            text = self._text(data)
+        for line, text, expected in self._read_blocks(indexed=stop is not None):
             cells = self.parse(text, line, columns)
-            if expected not in (None, len(cells[0])):
+            if len(cells[0]) != expected:
                 raise self.changed()
             rows = overlap(first, len(cells[0]), start, stop)
             first += len(cells[0])
@@ -248,13 +357,16 @@ class TextSource(FileSource):
                 place = partial(self._place, text, line, rows.start)
                 yield Chunk([column[rows] for column in cells], place)
 
-    def _read_blocks(self, indexed: bool) -> Iterator[tuple[int, bytes, int | None]]:
+    def _read_blocks(self, indexed: bool) -> Iterator[tuple[int, bytes, int]]:
+        """The first line, the tidy text and the number of rows of each."""
         if not indexed:
-            yield from ((line, data, None) for _, line, data in self.blocks(limits.BLOCK_BYTES))
+            for line, _, data in self.blocks(limits.BLOCK_BYTES):
+                text = self._text(data)
+                yield line, text, self.count_rows(text, line)
             return
         with self.reading(), self.stream.open(self.index[0].offset) as file:
             for block in self.index:
-                yield block.line, self.stream.read(file, block.size), block.rows
+                yield block.line, self._text(self.stream.read(file, block.size)), block.rows
 
     def _place(self, text: bytes, line: int, skipped: int, row: int) -> str:
         return f"{self.name}, line {line + self.row_lines(text)[skipped + row]:,}"

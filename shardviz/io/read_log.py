@@ -1,0 +1,109 @@
+"""What the reader opened for one analysis, and what it left out or assumed.
+
+>>> with ReadLog().open() as log:
+...     remark(Remark("left out", "Left out", "Name them to read them."), "a.txt", "b.txt")
+>>> [str(message) for _, message in log.messages()]
+['Left out: a.txt and b.txt. Name them to read them.']
+
+Like `warnings.catch_warnings`, an open log collects from whatever runs within it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from shardviz.errors import InputError
+from shardviz.text import listed
+
+Stamps = Mapping[str, tuple[int, int]]  # each file's size, and when it was last written
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something to tell the user of some files or columns, whose names follow `what`."""
+
+    kind: Literal["left out", "repeated", "assumed"]
+    what: str
+    fix: str = ""
+    is_warning: bool = False
+
+
+@dataclass
+class ReadLog:
+    # By input, as the user named it. Ranks on several machines may each find their own files there.
+    opened: dict[str, list[Stamps]] = field(default_factory=dict)
+    remarks: dict[Remark, dict[str, None]] = field(default_factory=dict)
+    expected: Mapping[str, list[Stamps]] = field(default_factory=dict)
+
+    @contextmanager
+    def open(self) -> Iterator[Self]:
+        token = _OPEN.set(self)
+        try:
+            yield self
+        finally:
+            _OPEN.reset(token)
+
+    def again(self) -> "ReadLog":
+        """A log for reading the same inputs once more, which refuses any that has changed."""
+        return ReadLog(expected=self.opened)
+
+    def add_input(self, name: str, stamps: Stamps) -> None:
+        if (before := self.expected.get(name)) and stamps not in before:
+            raise _changed(name, max(before, key=lambda one: len(one.keys() & stamps)), stamps)
+        if stamps not in self.opened.setdefault(name, []):
+            self.opened[name].append(stamps)
+
+    def add(self, other: "ReadLog") -> None:
+        for name, versions in other.opened.items():
+            for stamps in versions:
+                self.add_input(name, stamps)
+        for one, names in other.remarks.items():
+            self.remarks.setdefault(one, {}).update(names)
+
+    def messages(self) -> Iterator[tuple[Remark, str]]:
+        for one, names in self.remarks.items():
+            yield one, f"{one.what}: {listed(names, most=3)}. {one.fix}".strip()
+
+
+_OPEN: ContextVar[ReadLog | None] = ContextVar("read_log", default=None)
+
+
+def open_log() -> ReadLog | None:
+    return _OPEN.get()
+
+
+def inner_log() -> ReadLog:
+    """An empty log that expects what the open one does."""
+    return ReadLog(expected=log.expected if (log := open_log()) else {})
+
+
+def remark(one: Remark, *names: str) -> None:
+    if names and (log := open_log()):
+        log.remarks.setdefault(one, {}).update(dict.fromkeys(names))
+
+
+def note_input(name: str, stamps: Stamps) -> None:
+    if log := open_log():
+        log.add_input(name, stamps)
+
+
+def logged(log: ReadLog, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a rank: the result of `work`, and the log of what it read."""
+    with log.open():
+        result = work(*args, **kwargs)
+    return result, ReadLog(log.opened, log.remarks)
+
+
+def _changed(name: str, before: Stamps, now: Stamps) -> InputError:
+    changes = {
+        "rewritten": [path for path in now if before.get(path, now[path]) != now[path]],
+        "new": [path for path in now if path not in before],
+        "gone": [path for path in before if path not in now],
+    }
+    told = "; ".join(f"{how}: {listed(paths, most=3)}" for how, paths in changes.items() if paths)
+    return InputError(
+        f"{name} has changed since the analysis ({told}), so the answer would not match the "
+        "report. Run the analysis again, as report.rerun() does."
+    )
