@@ -11,6 +11,7 @@ A case is a function of `scale` (1, or 0.1 for a tenth of the size) that yields 
 `python -m tests.benchmarks [MODULE[.CASE] ...]` runs each case in a process of its own.
 """
 
+import ctypes
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -75,6 +76,9 @@ class Peak:
 @contextmanager
 def peak_memory():
     """Sample the most memory held above the start, ranks included. Time nothing inside it."""
+    # glibc keeps freed blocks of up to 32 MiB, and a case that reused them would seem to need none.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
     start, peak, done = memory_held(), Peak(), threading.Event()
 
     def sample():
