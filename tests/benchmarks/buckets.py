@@ -34,18 +34,19 @@ def same(ours, theirs):
     return torch.equal(ours.lengths, theirs[0]) and torch.equal(ours.ids, theirs[1])
 
 
-def against_fbgemm(name, scale, length, *, uneven=False):
+def against_fbgemm(name, scale, length, *, uneven=False, reuses=False):
     import fbgemm_gpu  # noqa: F401
 
     layout, (lengths, ids) = make_layout(8, uneven=uneven), make_batch(1e7 * scale, length)
     arguments = fbgemm_arguments(layout)
+    out = bucketize(lengths, ids, layout) if reuses else None
     return race(
         f"bucketize, 10M ids, 26 features, 8 ranks{name}",
-        lambda: bucketize(lengths, ids, layout),
+        lambda: bucketize(lengths, ids, layout, out=out),
         "FBGEMM",
         lambda: fbgemm(lengths, ids, arguments),
         equal=same,
-        at_least=5,
+        at_least=None if reuses else 10,
         touched_bytes=ids.nbytes + 8 * lengths.nbytes,
     )
 
@@ -56,6 +57,8 @@ def bucketizing(scale):
     yield against_fbgemm(", one id a sample", scale, 1)
     yield against_fbgemm(", samples of 1,000", scale, 1000)
     yield against_fbgemm(", uneven buckets", scale, 10, uneven=True)
+    yield against_fbgemm(", into the last result (`out=`)", scale, 10, reuses=True)
+    yield against_fbgemm(", one id a sample, with `out=`", scale, 1, reuses=True)
 
 
 @case(scales=False)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from shardviz.buckets import Layout, Table, bucketize
+from shardviz.errors import InputError
 from tests.buckets.references import CASES, fbgemm, fbgemm_arguments, random_batch, random_layout
 from tests.references import require
 
@@ -56,6 +57,33 @@ def test_a_batch_large_enough_for_threads(threads, length, request):
     for traced in (False, True):
         ours = bucketize(lengths, ids, layout, positions=traced, permute=traced)
         assert_same(ours, fbgemm(lengths, ids, fbgemm_arguments(layout), traced=traced), layout)
+
+
+@pytest.mark.parametrize("world", [1, 8, 9, 32, 33, 300])
+def test_samples_of_every_length_into_used_memory(world):
+    """Lengths on both sides of a byte and of a block, each batch written over the last."""
+    mixes = [[1], [0, 1], [0, 3, 20], [0, 255], [0, 1, 256], [0, 2047, 2048, 2049, 4096, 5000]]
+    layout, ours = Layout([Table("a", 1000), Table("b", 1)], world), None
+    for seed, mix in enumerate(mixes * 2):
+        random = np.random.default_rng(seed)
+        lengths = torch.from_numpy(random.choice(mix, 20 if max(mix) > 20 else 5000))
+        ids = torch.from_numpy(random.integers(0, 1000 if seed % 2 else 1, int(lengths.sum())))
+        if ours is not None:
+            ours.lengths.fill_(-1)
+        ours = bucketize(lengths, ids, layout, permute=True, positions=True, out=ours)
+        assert_same(ours, fbgemm(lengths, ids, fbgemm_arguments(layout), traced=True), (seed, mix))
+
+
+def test_out_is_written_over_unless_it_is_the_input():
+    layout = Layout(Table("t", 10), 2)
+    first = bucketize([2, 2], [7, 1, 5, 0], layout)
+    smaller = bucketize([1], [6], layout, out=first)
+    again = bucketize([2, 2], [7, 1, 5, 0], layout, out=smaller)
+    assert (again.ids.data_ptr(), again.ids.tolist()) == (first.ids.data_ptr(), [1, 0, 2, 0])
+    onwards = bucketize(again.lengths, again.ids, Layout(Table("t", 4), 2), out=again)
+    assert (again.ids.tolist(), onwards.ids.tolist()) == ([1, 0, 2, 0], [1, 0, 0, 0])
+    with pytest.raises(InputError, match="not a result of bucketize"):
+        bucketize([1], [6], layout, out=first.ids)
 
 
 def test_custom_boundaries():

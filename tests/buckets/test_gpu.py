@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shardviz as sv
-from shardviz.buckets.kernels.cpu import sort_on_cpu
+from shardviz.buckets.kernels.cpu_sorting import sort_on_cpu
 from shardviz.buckets.model import jagged
 from shardviz.buckets.on_rank import Request, engines, loads, summarize
 from tests.buckets.references import CASES, random_batch, random_layout

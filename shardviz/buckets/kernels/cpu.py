@@ -1,7 +1,5 @@
 """CPU kernels that route ids. Ids are unsigned here, and indices too, so numba checks no sign."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numba import float64, int32, int64, uint32, uint64
@@ -9,16 +7,13 @@ from numba import float64, int32, int64, uint32, uint64
 from shardviz.buckets.kernels.inputs import (
     BUCKETS,
     FITTED,
-    KEEPS_IDS,
     LIMIT,
     ROWS,
     SIZE,
     WORLD,
     WRAPS,
-    Jagged,
-    RouteArrays,
 )
-from shardviz.compute import in_threads, kernel, spans
+from shardviz.compute import kernel
 
 BLOCK = 2048  # ids whose cells are found at a time, within the first cache
 _MOST_IN_REGISTERS = 32  # counts that are quicker kept in registers than in memory
@@ -169,89 +164,3 @@ def add_lengths(lengths: np.ndarray, edges: np.ndarray, totals: np.ndarray) -> t
             most = max(most, own[i])
         totals[segment] = total
     return least, most
-
-
-@kernel
-def count_segments(
-    ids: np.ndarray, id_edges: np.ndarray, features: np.ndarray, routes: Any, counts: np.ndarray
-) -> None:
-    """`counts[segment, rank]` for some segments of a batch."""
-    numbers, starts, all_owners, offsets = routes
-    for segment in range(len(features)):
-        feature, own = features[segment], ids[id_edges[segment] : id_edges[segment + 1]]
-        owners = all_owners[offsets[feature] : offsets[feature + 1]]
-        count_ranks(own, numbers[feature], starts[feature], owners, counts[segment])
-
-
-@kernel
-def scatter(batch: Any, segments: Any, routes: Any, cursors: np.ndarray, outputs: Any) -> None:
-    """Write each id at `cursors[segment, rank]`, and count it in its rank's lengths."""
-    (lengths, ids), (sample_edges, id_edges, features) = batch, segments
-    (all_numbers, all_starts, all_owners, offsets), (new_lengths, new_ids, permute) = (
-        routes,
-        outputs,
-    )
-    samples, permutes, one = uint64(len(lengths)), len(permute) > 0, uint64(1)
-    space = np.empty(BLOCK, np.uint32)
-    for segment in range(len(features)):
-        feature, cursor, last = features[segment], cursors[segment], id_edges[segment + 1]
-        numbers, starts = all_numbers[feature], all_starts[feature]
-        owners = all_owners[offsets[feature] : offsets[feature + 1]]
-        keeps, world = numbers[KEEPS_IDS], numbers[WORLD]
-        limit = uint64(0) if keeps else numbers[LIMIT]
-        sample = uint64(sample_edges[segment])
-        end = id_edges[segment] + lengths[sample]
-        for first in range(id_edges[segment], last, BLOCK):
-            block = ids[first : min(first + BLOCK, last)]
-            ranks, i = space[: len(block)], uint64(0)
-            find_cells(block, numbers, starts, owners, ranks)
-            to_ranks(ranks, numbers, owners)
-            while i < uint64(len(block)):
-                while end <= first + int64(i):
-                    sample += one
-                    end += lengths[sample]
-                stop = uint64(min(end - first, len(block)))
-                while i < stop:
-                    id_, rank = uint64(block[i]), uint64(ranks[i])
-                    place = cursor[rank]
-                    cursor[rank] = place + 1
-                    if id_ < limit:
-                        id_ -= starts[rank]
-                    elif not keeps:
-                        id_ //= world
-                    new_ids[uint64(place)] = id_
-                    new_lengths[rank * samples + sample] += 1
-                    if permutes:
-                        permute[uint64(first) + i] = place
-                    i += one
-
-
-def sort_on_cpu(batch: Jagged, arrays: RouteArrays, traced: bool) -> tuple[torch.Tensor, ...]:
-    """A counting sort: count each segment's ids by rank, then write each segment into its gaps."""
-    lengths, ids = readonly(batch.lengths.cpu().numpy()), words(batch.ids.cpu())
-    routes, world = tuple(arrays), arrays.world_size
-    sample_edges, id_edges, features = batch.sample_edges, batch.id_edges, batch.segment_features
-    work = id_edges + sample_edges
-    by_thread = [slice(*np.searchsorted(work, span)) for span in spans(int(work[-1]))]
-
-    counts = np.zeros((len(features), world), np.int64)
-    in_threads(
-        lambda own: count_segments(ids, id_edges[own.start :], features[own], routes, counts[own]),
-        by_thread,
-    )
-    cursors = (counts.T.cumsum().reshape(world, -1).T - counts).copy()
-    # numpy's large arrays get huge pages, which fill several times faster than torch's.
-    new_lengths = np.zeros(world * len(lengths), lengths.dtype)
-    new_ids = np.empty(len(ids), ids.dtype)
-    places = np.empty(len(ids) if traced else 0, np.int64)
-
-    def write(own: slice) -> None:
-        segments = (sample_edges[own.start :], id_edges[own.start :], features[own])
-        outputs = (new_lengths, new_ids, places)
-        scatter((lengths, ids), segments, routes, cursors[own], outputs)
-
-    in_threads(write, by_thread)
-    signed = new_ids.view(f"i{ids.itemsize}")
-    return tuple(
-        torch.from_numpy(one).to(batch.ids.device) for one in (new_lengths, signed, places)
-    )

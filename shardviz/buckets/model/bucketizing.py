@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardviz.buckets.kernels.cpu import sort_on_cpu
+from shardviz.buckets.kernels.cpu_sorting import sort_on_cpu
 from shardviz.buckets.kernels.inputs import Jagged
 from shardviz.buckets.model import jagged
 from shardviz.buckets.model.layout import Layout
@@ -34,6 +34,7 @@ def bucketize(
     batch_sizes: Sequence[int] | None = None,
     positions: bool = False,
     permute: bool = False,
+    out: Bucketized | None = None,
 ) -> Bucketized:
     """Sort a batch by owning rank and make its ids local, exactly as FBGEMM does.
 
@@ -45,9 +46,14 @@ def bucketize(
     `lengths` runs over `layout.features`, then samples; `batch_sizes` gives each feature's number
     of samples where they differ. A `KeyedJaggedTensor` takes the place of lengths, ids, weights and
     batch sizes: `bucketize(batch, layout)`. The result is on the ids' device.
+
+    In a loop, pass the last result as `out`. Its lengths and ids may then be written over, which
+    saves the time of new memory.
     """
     batch, layout = checked_batch(lengths, ids, layout, weights, batch_sizes)
-    return sort_batch(batch, layout, positions, permute)
+    if not isinstance(out, Bucketized | None):
+        raise InputError(f"out={out!r:.80} is not a result of bucketize. Pass one, or None.")
+    return sort_batch(batch, layout, positions, permute, out)
 
 
 def checked_batch(
@@ -68,9 +74,17 @@ def checked_batch(
     return jagged.from_keyed(lengths, layout.features), layout
 
 
-def sort_batch(batch: Jagged, layout: Layout, positions: bool, permute: bool) -> Bucketized:
+def sort_batch(
+    batch: Jagged, layout: Layout, positions: bool, permute: bool, out: Bucketized | None = None
+) -> Bucketized:
     traced = positions or permute or batch.weights is not None
-    lengths, ids, places = _sorter(batch.ids)(batch, layout._arrays, traced)
+    if uses_triton(batch.ids):  # torch reuses a GPU's memory by itself
+        from shardviz.buckets.kernels.gpu import sort_on_gpu
+
+        lengths, ids, places = sort_on_gpu(batch, layout._arrays, traced)
+    else:
+        spare = () if out is None else (out.lengths, out.ids)
+        lengths, ids, places = sort_on_cpu(batch, layout._arrays, traced, spare)
 
     def moved(values: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(values).index_copy_(0, places, values)
@@ -82,14 +96,6 @@ def sort_batch(batch: Jagged, layout: Layout, positions: bool, permute: bool) ->
         moved(_positions(batch)) if positions else None,
         places.to(ids.dtype) if permute else None,
     )
-
-
-def _sorter(ids: torch.Tensor) -> Any:
-    if not uses_triton(ids):
-        return sort_on_cpu
-    from shardviz.buckets.kernels.gpu import sort_on_gpu
-
-    return sort_on_gpu
 
 
 def _positions(batch: Jagged) -> torch.Tensor:
