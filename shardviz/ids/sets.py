@@ -1,4 +1,4 @@
-"""Set operations on integer tensors, and a buffer that keeps each row once.
+"""Set operations on integer tensors, a buffer that keeps each row once, and one that counts keys.
 
 All stay on the tensors' device. On the CPU they sort with numpy, whose vectorized and run-merging
 sorts beat torch's.
@@ -14,6 +14,8 @@ from torch import Tensor
 # Marking ids in a table beats sorting them while the table has at most this many slots an id.
 DENSE = 8
 LEAST_PENDING = 1 << 22  # rows that a buffer takes before it first drops repeats
+MOST_SLOTS = 1 << 26  # in a table of counts
+LEAST_RADIX = 1 << 10  # fewer rows are sorted as they are
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -67,12 +69,53 @@ def where(mask: Tensor) -> Tensor:
 def order(*columns: Tensor) -> Tensor:
     """The stable order of rows by the first column, then by the next."""
     first, *rest = columns
+    if first.is_cpu and len(first) >= LEAST_RADIX and (rest or first.itemsize > 2):
+        row_bits = len(first).bit_length()
+        extents = list(map(_extent, columns))
+        if rest or extents[0][1] + row_bits <= 64:
+            return _order_by_digits(_digits(columns, extents, 64 - row_bits), len(first))
     if rest:
         within = order(*rest)
         return within[order(first[within])]
     if first.is_cpu:
         return torch.from_numpy(np.argsort(first.numpy(), kind="stable"))
     return first.argsort(stable=True)
+
+
+def _extent(column: Tensor) -> tuple[int, int]:
+    """The least value, and the bits that the others need above it."""
+    least, greatest = map(int, column.aminmax())
+    return least, (greatest - least).bit_length()
+
+
+def _digits(
+    columns: Sequence[Tensor], extents: Sequence[tuple[int, int]], width: int
+) -> Iterator[np.ndarray]:
+    """Each row's bits side by side, as digits of `width` bits. The least significant is first."""
+    digit, used = np.zeros(len(columns[0]), np.uint64), 0
+    for column, (least, bits) in zip(columns[::-1], extents[::-1], strict=True):
+        values = np.subtract(column.numpy(), least, dtype=np.int64).view(np.uint64)
+        while used + bits > width:
+            taken = width - used
+            yield digit | (values & (2**taken - 1)) << used
+            values >>= taken
+            digit[:], used, bits = 0, 0, bits - taken
+        values <<= used
+        digit |= values
+        used += bits
+    yield digit
+
+
+def _order_by_digits(digits: Iterable[np.ndarray], count: int) -> Tensor:
+    """Sorting digits that carry their row numbers is many times as quick as an argsort."""
+    row_bits, rows = count.bit_length(), None
+    for digit in digits:
+        keys = (digit if rows is None else digit[rows]) << row_bits
+        keys |= np.arange(count, dtype=np.uint64)
+        keys.sort()
+        keys &= 2**row_bits - 1
+        rows = keys.view(np.int64) if rows is None else rows[keys.view(np.int64)]
+    return torch.from_numpy(rows)
 
 
 def run_starts(*columns: Tensor) -> Tensor:
@@ -86,6 +129,15 @@ def run_starts(*columns: Tensor) -> Tensor:
 
 def distinct_rows(*columns: Tensor) -> list[Tensor]:
     """Each row of the columns once, ascending."""
+    if columns[0].is_cpu and len(columns[0]) >= LEAST_RADIX:
+        extents = list(map(_extent, columns))
+        if (left := sum(bits for _, bits in extents)) < 64:
+            codes = distinct(torch.from_numpy(next(_digits(columns, extents, 63)).view(np.int64)))
+            found = []
+            for column, (least, bits) in zip(columns, extents, strict=True):
+                left -= bits
+                found.append((codes >> left).bitwise_and_(2**bits - 1).add_(least).to(column.dtype))
+            return found
     rows = order(*columns)
     ascending = [column[rows] for column in columns]
     kept = where(run_starts(*ascending))
@@ -98,6 +150,18 @@ def find(ascending: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(wanted, dtype=torch.int64), torch.zeros_like(wanted).bool()
     at = torch.searchsorted(ascending, wanted.contiguous()).clamp_(max=len(ascending) - 1)
     return at, ascending[at] == wanted
+
+
+def sums_by_key(keys: Tensor, values: Tensor, how: str = "sum") -> tuple[Tensor, Tensor]:
+    """Each key once, ascending, and the "sum" or "amax" of its values.
+
+    >>> sums_by_key(torch.tensor([7, 2, 7]), torch.tensor([1, 5, 3]))
+    (tensor([2, 7]), tensor([5, 4]))
+    """
+    rows = order(keys)
+    ascending, item = keys[rows].unique_consecutive(return_inverse=True)
+    sums = values.new_zeros(len(ascending))
+    return ascending, sums.scatter_reduce_(0, item, values[rows], how, include_self=False)
 
 
 def ranges(starts: Tensor, lengths: Tensor) -> Tensor:
@@ -154,3 +218,50 @@ class DistinctBuffer(Generic[Key]):
             kept = distinct_rows(*map(torch.cat, (first, *rest))) if rest else [distinct(*first)]
             parts[:] = [kept]
         self._kept, self._pending = sum(len(parts[0][0]) for parts in self._parts.values()), 0
+
+
+class KeyCounter:
+    """How often each key came. Memory follows the number of keys, not their size.
+
+    >>> counter = KeyCounter()
+    >>> counter.add(torch.tensor([3, 1, 3]))
+    >>> counter.add(torch.tensor([2**40, 1]))
+    >>> [column.tolist() for column in counter.take()]
+    [[1, 3, 1099511627776], [2, 2, 1]]
+    """
+
+    def __init__(self) -> None:
+        self._table: Tensor | None = None  # by key, for batches of keys that are small enough
+        self._counted: list[tuple[Tensor, Tensor]] = []  # the other batches
+        self._seen = self._pending = 0
+
+    def add(self, keys: Tensor) -> None:
+        """There must be keys."""
+        least, greatest = map(int, keys.aminmax())
+        self._seen += len(keys)
+        if least < 0 or greatest >= min(2 * DENSE * self._seen, MOST_SLOTS):
+            ascending = torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort()[0]
+            self._counted.append(ascending.long().unique_consecutive(return_counts=True))
+            self._pending += len(self._counted[-1][0])
+            if self._pending > max(LEAST_PENDING, len(self._counted[0][0])):
+                self._merge()
+            return
+        table = keys.new_zeros(0, dtype=torch.int64) if self._table is None else self._table
+        if greatest >= len(table):
+            table = torch.cat([table, table.new_zeros(greatest + 1 + greatest // 16 - len(table))])
+        self._table = table.scatter_add_(0, keys.long(), table.new_ones(1).expand(len(keys)))
+
+    def take(self) -> tuple[Tensor, Tensor]:
+        """The int64 keys, ascending, and their counts. Call it once, after some `add`."""
+        if self._table is not None:
+            keys = where(self._table != 0)
+            self._counted.append((keys, self._table[keys]))
+            self._table = None
+        self._merge()
+        return self._counted.pop()
+
+    def _merge(self) -> None:
+        if len(self._counted) > 1:
+            keys, counts = map(torch.cat, zip(*self._counted, strict=True))
+            self._counted = [sums_by_key(keys, counts)]
+        self._pending = 0

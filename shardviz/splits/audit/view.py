@@ -55,7 +55,7 @@ class AuditView(View[AuditReport]):
             *self._overlaps(name),
             *self._offenders(name, most=6),
             *self._sizes(name, state["rank"]),
-            *panels.classes(self.report.classes, name),
+            *panels.classes(self.report.frames, name),
         ]
 
     def card(self) -> Sequence[Block]:

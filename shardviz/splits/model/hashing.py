@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardviz.compute import uses_triton
 from shardviz.errors import InputError
-from shardviz.ids.sets import distinct
+from shardviz.ids.sets import distinct, distinct_rows
 from shardviz.splits.kernels import cpu
 from shardviz.splits.model.rule import HASH_END, SplitRule, Thresholds
 
@@ -88,6 +88,12 @@ class Hashed:
         if len(keys):
             self.extent = int(self._hashes.min()), int(self._hashes.max())
 
+    @property
+    def hashes(self) -> Tensor:
+        """Only "sorted" and the user's own hash keep them."""
+        assert self._hashes is not None
+        return self._hashes
+
     def label(self, extent: Extent | None) -> tuple[Tensor, Thresholds | None]:
         """Each key's index into `SPLITS`, and the thresholds that gave it. Call it once."""
         rule, hashes = self._rule, self._hashes
@@ -98,11 +104,31 @@ class Hashed:
             self._passes.settle(self._keys, self._salt, self._shift, last, self._tops)
             return self._tops.to(self._device), thresholds
         if rule.method == "sorted":
-            own = rule.sorted_thresholds(distinct(hashes))
-            return own.label(hashes), own
+            labels, (own,) = sorted_labels(hashes, hashes.new_tensor([len(hashes)]).long(), rule)
+            return labels, own
         if extent is None or not len(hashes):
             return hashes.byte(), shared_thresholds(rule, extent)
         return rule.float_labels(hashes, *extent), shared_thresholds(rule, extent)
+
+
+def sorted_labels(
+    hashes: Tensor, counts: Tensor, rule: SplitRule
+) -> tuple[Tensor, list[Thresholds]]:
+    """The "sorted" rule for ranks whose hashes lie end to end, `counts[i]` of the i-th."""
+    if not len(hashes):
+        return hashes.byte(), [Thresholds(None, None)] * len(counts)
+    rank = torch.arange(len(counts), device=hashes.device).repeat_interleave(counts)
+    ranks, ascending = distinct_rows(rank, hashes) if len(counts) > 1 else (None, distinct(hashes))
+    sizes = counts.new_tensor([len(ascending)]) if ranks is None else ranks.bincount()
+    in_test = (sizes.double() * rule.test).long()
+    held_out = sizes.minimum(in_test + (sizes.double() * rule.val).long())
+    labels, columns = torch.zeros_like(hashes, dtype=torch.uint8), []
+    for last in (held_out, in_test):
+        starts = ascending[sizes.cumsum(0) - last.clamp(min=1)]
+        labels += (hashes >= starts[rank]) & (last > 0)[rank]
+        pairs = zip(starts.tolist(), last.tolist(), strict=True)
+        columns.append([start if count else None for start, count in pairs])
+    return labels, list(map(Thresholds, *columns))
 
 
 def shared_thresholds(rule: SplitRule, extent: Extent | None) -> Thresholds | None:

@@ -97,12 +97,6 @@ class SplitRule:
         starts = (1 - self.test - self.val, 1 - self.test)
         return Thresholds(*(_first_to_reach(start, least, greatest) for start in starts))
 
-    def sorted_thresholds(self, ascending: torch.Tensor) -> Thresholds:
-        """The "sorted" rule's thresholds for one rank's distinct hashes."""
-        in_test = int(len(ascending) * self.test)
-        held_out = min(len(ascending), in_test + int(len(ascending) * self.val))
-        return Thresholds(*(int(ascending[-n]) if n else None for n in (held_out, in_test)))
-
     def stable_thresholds(self) -> Thresholds:
         starts = (int((1 - self.test - self.val) * HASH_END), int((1 - self.test) * HASH_END))
         return Thresholds(*(max(0, start) if start < HASH_END else None for start in starts))

@@ -1,31 +1,32 @@
 """What each rank runs for `analyze`: split, check for conflicts, and summarize."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardviz.collectives import all_gather, broadcast, rank_and_size
 from shardviz.collectives.groups import Group
-from shardviz.ids.sets import find
+from shardviz.ids.sets import find, joined, order
 from shardviz.splits.model.hashing import Hashed, widest
 from shardviz.splits.model.inputs import ArgumentShare
 from shardviz.splits.model.rule import SPLITS
 from shardviz.splits.on_rank import sampling
-from shardviz.splits.on_rank.held_nodes import HeldNodes, SplitOptions, take_keys
-from shardviz.splits.on_rank.owners import Decision, OwnedNodes, decide, mask_counts
+from shardviz.splits.on_rank.held_nodes import HeldNodes, SplitOptions
+from shardviz.splits.on_rank.owners import MOST_LISTED, Decision, OwnedNodes, decide, mask_counts
 from shardviz.splits.on_rank.sampling import Node, neighbourhood
 from shardviz.splits.on_rank.summaries import NodeId, NodeTypeSummary, SplitSummary
 
 MOST_SEEDS = 5
+GIGL_WRAP = 256  # GiGL counts an anchor's edges in a byte
 
 
 def check(reading: HeldNodes, node_type: str) -> tuple[Decision, OwnedNodes]:
     """On every rank: split one type's nodes, and have their owners compare."""
     options, dtype = reading.options, reading.dtypes[node_type]
-    held = {holder: keys.to(dtype) for holder, keys in take_keys(reading.held[node_type]).items()}
-    decision = decide(held, options.rule, reading.device, reading.group)
-    del held
+    decision = decide(reading.take(node_type), dtype, options.rule, reading.group)
     return decision, OwnedNodes(
         decision.claims, options.partition.world_size, len(SPLITS), reading.group
     )
@@ -49,6 +50,7 @@ def survey(pieces: Sequence[ArgumentShare], study: SplitOptions, *, group: Group
         known_nodes=reading.known_nodes,
         missing=reading.missing,
         guesses=reading.guesses,
+        splits_anchors=reading.splits_anchors,
     )
 
 
@@ -105,7 +107,41 @@ def _summary(
         members=sampling.describe(reading, name, decision, torch.cat(wanted)),
         moved_as_int64=_moved_as_int64(reading, owned) if is_narrow else 0,
         classes=reading.count_classes(name, owned, SPLITS),
+        **_dropped_by_gigl(reading, name, owned),
+        seeding=_seeding(reading, name, owned),
     )
+
+
+def _dropped_by_gigl(reading: HeldNodes, name: str, owned: OwnedNodes) -> dict[str, Any]:
+    """On every rank: its own anchors whose edges number a multiple of 256, and how many."""
+    group, parts = reading.group, reading.rows[name]
+    dropped = owned.nodes[:0]
+    most = sum(all_gather(sum(int(counts.max()) for _, counts in parts), group))
+    if reading.splits_anchors and reading.options.rule.method == "gigl" and most >= GIGL_WRAP:
+        keys = joined([keys for keys, _ in parts], reading.device)
+        counts = joined([counts for _, counts in parts], reading.device).byte()
+        rows = order(keys) if len(parts) > 1 else slice(None)
+        sums = torch.zeros_like(owned.nodes, dtype=torch.uint8)
+        for arrived, edges in owned.owners.deliver(keys[rows], counts[rows]):
+            sums.scatter_add_(0, find(owned.nodes, arrived)[0], edges)
+        dropped = owned.nodes[sums == 0]
+    listed = reading.names[name].spell(dropped[: MOST_LISTED // owned.owners.size], group)
+    return {"dropped": listed, "dropped_count": len(dropped)}
+
+
+def _seeding(reading: HeldNodes, name: str, owned: OwnedNodes) -> np.ndarray | None:
+    """This owner's nodes by their rank in the partition and by split. Slices have no such rank."""
+    partition = reading.options.partition
+    if partition.deal == "slices":
+        return None
+    ranks = partition.ranks_of(owned.nodes, name, reading.names[name].form == "uint64")
+    counts = [
+        ranks[((owned.masks >> bit) & 1 == 1) & (ranks >= 0)].bincount(
+            minlength=partition.world_size
+        )
+        for bit in range(len(SPLITS))
+    ]
+    return torch.stack(counts, dim=1).cpu().numpy()
 
 
 def _moved_as_int64(reading: HeldNodes, owned: OwnedNodes) -> int:

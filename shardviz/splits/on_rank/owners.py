@@ -17,7 +17,14 @@ from torch import Tensor
 from shardviz.collectives import all_gather, exchange, rank_and_size, together
 from shardviz.collectives.groups import Group
 from shardviz.ids.sets import joined, order, ranges, run_starts, where
-from shardviz.splits.model.hashing import Extent, Hashed, widest
+from shardviz.splits.model.hashing import (
+    Extent,
+    Hashed,
+    mix,
+    shared_thresholds,
+    sorted_labels,
+    widest,
+)
 from shardviz.splits.model.rule import SPLITS, SplitRule, Thresholds
 from shardviz.splits.on_rank.names import IdNames
 from shardviz.splits.on_rank.summaries import NodeClaims
@@ -63,6 +70,37 @@ class Owners:
         for *columns, arrived_tags in self.deliver(*keys, tags):
             rows = order(*columns)
             yield KeyGroups([column[rows] for column in columns], arrived_tags[rows])
+
+
+class Route:
+    """Sends each row to a rank of the group, and brings back answers. It is made on every rank."""
+
+    def __init__(self, targets: Tensor, group: Group) -> None:
+        size = rank_and_size(group)[1]
+        self._group, self._rows = group, order((targets - 2**15).short())  # sorts in linear time
+        self._sent = targets.bincount(minlength=size).tolist()
+        self._received: list[int] | None = None
+
+    @classmethod
+    def by_key(cls, keys: Tensor, group: Group) -> Route:
+        """To a rank that depends on the int64 key alone."""
+        return cls(mix(keys) % rank_and_size(group)[1], group)
+
+    def send(self, *columns: Tensor) -> list[Tensor]:
+        """The rows that came to this rank."""
+        arrived = []
+        for column in columns:
+            rows, self._received = exchange(
+                column[self._rows], self._sent, self._group, self._received
+            )
+            arrived.append(rows)
+        return arrived
+
+    def answer(self, values: Tensor) -> Tensor:
+        """From a value for each row that came, one for each row that was sent."""
+        assert self._received is not None
+        answers, _ = exchange(values, self._received, self._group, self._sent)
+        return torch.empty_like(answers).index_put_((self._rows,), answers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,18 +178,36 @@ class Decision:
     thresholds: dict[int, Thresholds | None]  # by holder
 
 
-def decide(
-    held: dict[int, Tensor], rule: SplitRule, device: torch.device, group: Group
-) -> Decision:
+@dataclass(frozen=True, eq=False)
+class HeldKeys:
+    """The keys of some holders, end to end. The holders ascend, and so do the keys of each."""
+
+    holders: Tensor  # on the CPU, as are `counts`
+    counts: Tensor
+    keys: Tensor
+
+
+def decide(held: HeldKeys, dtype: torch.dtype, rule: SplitRule, group: Group) -> Decision:
     """On every rank: split each holder's keys, just as `split_nodes` would on that holder."""
-    with together(group):  # the user's hash may raise
-        hashed = {holder: Hashed(keys, rule) for holder, keys in held.items()}
-    extent = widest(all_gather(widest(one.extent for one in hashed.values()), group))
-    tags, thresholds = [], {}
-    for holder in held:
-        labels, thresholds[holder] = hashed.pop(holder).label(extent)
-        tags.append(labels.int().add_(holder * len(SPLITS)))
-    return Decision(HeldClaims.of(list(held.values()), tags, device), extent, thresholds)
+    keys, counts = held.keys.to(dtype), held.counts.to(held.keys.device)
+    with together(group):  # the user's hash may raise, and may treat each holder's keys otherwise
+        parts = keys.split(held.counts.tolist()) if rule.hash and len(keys) else [keys]
+        hashed = [Hashed(part, rule) for part in parts]
+    extent = widest(all_gather(widest(one.extent for one in hashed), group))
+    if rule.method == "sorted":
+        labels, each = sorted_labels(
+            joined([one.hashes for one in hashed], keys.device), counts, rule
+        )
+        thresholds: Sequence[Thresholds | None] = each
+    else:
+        labels = joined([one.label(extent)[0] for one in hashed], keys.device)
+        thresholds = [shared_thresholds(rule, extent)] * len(counts)
+    del hashed
+    firsts = (held.holders * len(SPLITS)).to(keys.device, torch.int32)
+    tags = labels.int().add_(firsts if len(firsts) == 1 else firsts.repeat_interleave(counts))
+    rows = order(held.keys) if len(firsts) > 1 else slice(None)
+    by_holder = dict(zip(held.holders.tolist(), thresholds, strict=True))
+    return Decision(HeldClaims(held.keys[rows], tags[rows]), extent, by_holder)
 
 
 class OwnedNodes:

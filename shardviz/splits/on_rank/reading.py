@@ -61,6 +61,7 @@ class NodeLabels:
         return ClassCounts(
             self._names.spell(classes, group),
             torch.stack(counts, dim=1).cpu().numpy(),
+            class_of.bincount(minlength=len(classes)).cpu().numpy(),
             len(keys[found].unique_consecutive()),
         )
 

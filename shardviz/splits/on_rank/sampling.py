@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardviz.collectives import all_gather, rank_and_size, together
+from shardviz.collectives import all_gather, all_reduce, rank_and_size, together
 from shardviz.collectives.groups import Group
-from shardviz.ids.sets import distinct, order, ranges, where
+from shardviz.ids.sets import distinct, find, order, ranges, where
 from shardviz.splits.model.hashing import hashes_of, mix
 from shardviz.splits.model.rule import HASH_END
 from shardviz.splits.on_rank.held_nodes import HeldNodes, KeptEdges
@@ -78,10 +78,16 @@ def describe(
     keys = claims.keys[rows]
     with together(group):
         hashes = hashes_of(keys.to(reading.dtypes[node_type]), reading.options.rule)
+    occurrences = torch.zeros_like(wanted)
+    for counted, counts in reading.rows[node_type]:
+        at, found = find(counted, wanted)
+        occurrences += counts[at] * found
+    occurrences = all_reduce(occurrences, group=group)[find(wanted, keys)[0]]
     return SampledClaims(
         reading.names[node_type].spell(keys, group),
         claims.tags[rows].cpu().numpy(),
         hashes.long().cpu().numpy(),
+        occurrences.cpu().numpy(),
     )
 
 

@@ -81,8 +81,10 @@ def split_edges(
     (tensor([0]), tensor([], dtype=torch.int64), tensor([3]))
 
     A dict from edge type to edges gives a dict from node type to triples, for the edge types in
-    `supervision` (by default all). The rest is as in `split_nodes`.
+    `supervision` (by default all). As in GiGL, int32 anchors are hashed as int64. The rest is as in
+    `split_nodes`.
     """
+    narrow: set[str] = set()  # the node types whose ids are int32
 
     def read() -> dict[str, Ids]:
         ends = anchored_ends(anchor)
@@ -93,10 +95,16 @@ def split_edges(
             columns = edge_ends(typed[edge_type], name)
             for end in ends:
                 anchors[edge_type[2 * end]].append(columns[end])
-        return {name: _each_once(columns, name) for name, columns in anchors.items()}
+        typed_ids = {name: _each_once(columns, name) for name, columns in anchors.items()}
+        narrow.update(name for name, ids in typed_ids.items() if ids.form == "int32")
+        return typed_ids | {name: Ids(typed_ids[name].keys.long()) for name in narrow}
 
     with own_gpu(group, edges):
         parts = _split(read, method, val, test, hash, seed, group)
+    parts = {
+        name: tuple(part.int() for part in triple) if name in narrow else triple
+        for name, triple in parts.items()
+    }
     return parts if isinstance(edges, Mapping) else parts[NODE]
 
 

@@ -27,6 +27,7 @@ class NodeClaims:
 @dataclass(frozen=True, eq=False)
 class SampledClaims(NodeClaims):
     hashes: np.ndarray
+    occurrences: np.ndarray  # of the node, in the whole input
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class ClassCounts:
 
     labels: np.ndarray
     counts: np.ndarray  # by label and split
+    totals: np.ndarray  # by label; a node in two splits counts once
     labelled: int  # nodes that have a label
 
 
@@ -53,6 +55,9 @@ class NodeTypeSummary:
     members: SampledClaims
     moved_as_int64: int
     classes: ClassCounts | None
+    dropped: np.ndarray  # the first of the anchors that GiGL would leave out
+    dropped_count: int
+    seeding: np.ndarray | None  # a row a rank: the nodes in each split that the partition gives it
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +72,7 @@ class SplitSummary:
     known_nodes: dict[str, int]
     missing: int
     guesses: set[str]
+    splits_anchors: bool
 
 
 class OwnedSplits(NamedTuple):

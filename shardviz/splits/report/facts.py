@@ -15,6 +15,7 @@ class NodeTypeFacts:
     all_members: bool  # whether the frame `members` has every node
     moved_as_int64: int  # int32 ids that would change split as int64
     labelled: int | None  # nodes that have a label, if there are labels
+    dropped_by_gigl: int | None = None  # anchors; None in a report that did not count them
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class SplitFacts:
     has_all_edges: bool  # whether every edge was kept
     missing: int  # ids that were skipped
     guesses: list[str]  # columns that were guessed, in sentences
+    ignores_dtype: bool = False  # "int32" was asked for, but anchors are hashed as int64
 
     @property
     def node_count(self) -> int:

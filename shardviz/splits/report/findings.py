@@ -63,9 +63,16 @@ def split_findings(
         yield from _hashing(name, about, facts)
         yield from _fractions(name, about, totals[totals["type"] == name])
         yield from _coverage(name, about)
+        yield from _dropped(name, about, frames["dropped_by_gigl"])
     yield from class_findings(frames["classes"], totals_by_split(totals))
-    held = frames["counts"].groupby("rank")[list(SPLITS)].sum()
-    yield from batch_findings(held, facts.batch_size)
+    yield from _batches(facts, frames)
+    if facts.ignores_dtype:
+        yield Finding(
+            "dtype-ignored",
+            "info",
+            "dtype='int32' changes nothing here: as in GiGL, the anchors of edges are hashed as "
+            "int64. If the job splits a list of int32 node ids, pass those as nodes=.",
+        )
     if facts.seed and facts.method != "stable":
         message = f"seed={facts.seed} has no effect under {facts.method!r}."
         yield Finding(
@@ -160,6 +167,32 @@ def _coverage(name: str, about: NodeTypeFacts) -> Iterator[Finding]:
             "split. Pass the graph as nodes= to split them all.",
         )
     yield from unlabelled(name, about.labelled, about.nodes)
+
+
+def _dropped(name: str, about: NodeTypeFacts, dropped: pd.DataFrame) -> Iterator[Finding]:
+    if count := about.dropped_by_gigl:
+        nodes = some(dropped["node"][dropped["type"] == name].tolist(), count)
+        yield Finding(
+            "gigl-drops-anchor",
+            "warning",
+            f"GiGL loses an anchor whose edges number a multiple of 256, and so would leave "
+            f"{counted(count, noun(name))} out of every split: {nodes}. shardviz keeps them; see "
+            "report.frames['dropped_by_gigl']. In GiGL, split the nodes rather than the edges.",
+        )
+
+
+def _batches(facts: SplitFacts, frames: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
+    """Where nodes have owners, a rank seeds its batches from its own, and not from its halo."""
+    is_owned = facts.deal != "slices"
+    nodes = frames["owned" if is_owned else "counts"].groupby("rank")[list(SPLITS)].sum()
+    yield from batch_findings(nodes, facts.batch_size)
+    if is_owned and (left := frames["totals"]["nodes"].sum() - nodes.to_numpy().sum()):
+        yield Finding(
+            "no-owner",
+            "info",
+            f"partition= gives no rank to {counted(int(left), 'node')} that edges only start from, "
+            "so no rank's batches count them. Give a rank to every node.",
+        )
 
 
 def unlabelled(name: str, labelled: int | None, nodes: int) -> Iterator[Finding]:

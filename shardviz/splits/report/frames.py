@@ -19,6 +19,9 @@ COLUMNS = {
     "conflicts": ["type", "node", "ranks", "splits"],
     "thresholds": ["type", "rank", "val_hash", "test_hash"],
     "members": ["type", "node", "rank", "split", "hash"],
+    "occurrences": ["type", "node", "count"],
+    "dropped_by_gigl": ["type", "node"],
+    "owned": ["type", "rank", *SPLITS],
 }
 
 Columns = TypeVar("Columns")
@@ -46,6 +49,7 @@ def split_facts(
         has_all_edges=all(one.has_all_edges for one in summaries),
         missing=sum(one.missing for one in summaries),
         guesses=sorted({guess for one in summaries for guess in one.guesses}),
+        ignores_dtype=first.splits_anchors and options.dtype == "int32",
     )
 
 
@@ -63,6 +67,7 @@ def _facts_of(parts: Sequence[NodeTypeSummary], known: int | None) -> NodeTypeFa
         all_members=claims == sum(len(part.members.tags) for part in parts),
         moved_as_int64=sum(part.moved_as_int64 for part in parts),
         labelled=labelled([part.classes for part in parts]),
+        dropped_by_gigl=sum(part.dropped_count for part in parts),
     )
 
 
@@ -76,7 +81,7 @@ def split_frames(
         for name, columns in COLUMNS.items()
     }
     classes = {name: [part.classes for part in parts] for name, parts in types.items()}
-    tables["classes"] = class_frame(classes, SPLITS)
+    tables |= class_frames(classes, SPLITS)
     tables["edges"] = _edge_frame(summaries[0].edges)
     return tables
 
@@ -88,6 +93,8 @@ def _frames_of(
     totals = np.array(split_totals(masks, len(SPLITS)))
     by_rank = np.sum([part.by_rank for part in parts], axis=0)
     conflicts = concatenated(part.conflicts for part in parts)
+    members, seeding = _members(parts), [one.seeding for one in parts if one.seeding is not None]
+    owned = np.sum(seeding, axis=0) if seeding else np.empty((0, len(SPLITS)), np.int64)
     columns = {
         "totals": {
             "split": SPLITS,
@@ -100,7 +107,10 @@ def _frames_of(
         ),
         "conflicts": claims_by_item({"node": conflicts.nodes}, conflicts.tags, SPLITS),
         "thresholds": _thresholds(parts),
-        "members": _members(parts),
+        "members": members,
+        "occurrences": members.drop_duplicates("node"),
+        "dropped_by_gigl": {"node": np.concatenate([part.dropped for part in parts])},
+        "owned": {"rank": np.arange(len(owned)), **dict(zip(SPLITS, owned.T, strict=True))},
     }
     return {frame: typed(name, content) for frame, content in columns.items()}
 
@@ -117,7 +127,7 @@ def _members(parts: Sequence[NodeTypeSummary]) -> pd.DataFrame:
     ranks, splits = np.divmod(found.tags.astype(np.int64), len(SPLITS))
     split = pd.Categorical.from_codes(splits, SPLITS).astype(str)
     frame = pd.DataFrame({"node": found.nodes, "rank": ranks, "split": split, "hash": found.hashes})
-    return frame.sort_values(["node", "rank"], ignore_index=True)
+    return frame.assign(count=found.occurrences).sort_values(["node", "rank"], ignore_index=True)
 
 
 def _edge_frame(rows: Sequence[Sequence[Any]]) -> pd.DataFrame:
@@ -188,11 +198,11 @@ def claims_by_item(
     }
 
 
-def class_frame(
+def class_frames(
     classes: Mapping[str, Sequence[ClassCounts | None]], splits: Sequence[str]
-) -> pd.DataFrame:
-    """[type, label, split, nodes], with a row for every class in every split."""
-    frames = []
+) -> dict[str, pd.DataFrame]:
+    """A row for every class in every split, and one for each class with its distinct nodes."""
+    frames, totals = [], []
     for name, parts in classes.items():
         if found := [part for part in parts if part]:
             labels = np.concatenate([part.labels for part in found])
@@ -204,7 +214,12 @@ def class_frame(
                 "nodes": sums.to_numpy().ravel(),
             }
             frames.append(typed(name, columns))
-    return stacked(frames, ["type", "label", "split", "nodes"])
+            sizes = pd.Series(np.concatenate([part.totals for part in found])).groupby(labels).sum()
+            totals.append(typed(name, {"label": sizes.index, "nodes": sizes.to_numpy()}))
+    return {
+        "classes": stacked(frames, ["type", "label", "split", "nodes"]),
+        "class_totals": stacked(totals, ["type", "label", "nodes"]),
+    }
 
 
 def by_type(by_rank: Sequence[Mapping[str, Summary]]) -> dict[str, list[Summary]]:

@@ -11,7 +11,6 @@ import pandas as pd
 from shardviz.display import (
     Axis,
     Bars,
-    Lines,
     Mark,
     Panel,
     Pick,
@@ -24,13 +23,13 @@ from shardviz.display import (
 from shardviz.display.charts import name_axis
 from shardviz.splits.report import SplitReport
 from shardviz.splits.report.findings import noun
+from shardviz.splits.view import graph
+from shardviz.splits.view.graph import MOST_NAMED, Node
 from shardviz.splits.view.sample import Claim, is_leak
 from shardviz.splits.view.verdicts import COLOURS, colours, hover
 from shardviz.text import counted, shorten
 
-Node = tuple[str, str]  # its type, and its id as text
 NO_SPLIT = "no split"
-MOST_NAMED = 24  # in a graph this small, every node's id is written
 
 MOST_CLASSES = 12
 MOST_SERIES = 7
@@ -47,17 +46,7 @@ class GraphDrawing:
 
     @cached_property
     def places(self) -> dict[Node, np.ndarray]:
-        import networkx as nx
-
-        if not self._edges:
-            return {}
-        graph = nx.Graph(self._edges)
-        graph.add_nodes_from(self._seeds)
-        distances = dict(nx.all_pairs_shortest_path_length(graph))
-        apart = max(max(row.values()) for row in distances.values()) * 0.6 + 1
-        # Left to itself, the layout flings unconnected parts away and leaves each a speck.
-        lengths = {a: {b: distances[a].get(b, apart) for b in graph} for a in graph}
-        return nx.kamada_kawai_layout(graph, lengths)
+        return graph.laid_out(self._edges, self._seeds)
 
     @cached_property
     def _claims(self) -> dict[Node, list[Claim]]:
@@ -71,11 +60,7 @@ class GraphDrawing:
     def panels(self, rank: int, asked: Node | None) -> list[Panel]:
         if not self.places:
             return []
-        gap = (np.nan, np.nan)
-        x, y = np.array(
-            [end for a, b in self._edges for end in (self.places[a], self.places[b], gap)]
-        ).T
-        marks: list[Mark] = [Lines(x, y, colour=palette.MUTED, width=0.8, opacity=0.5)]
+        marks: list[Mark] = [graph.edge_lines(self.places, self._edges)]
         marks += self._dots(rank)
         leaks = [node for node, claims in self._claims.items() if is_leak(claims)]
         if leaks:
@@ -85,11 +70,7 @@ class GraphDrawing:
         if asked is not None and asked in self.places:
             named = [asked] if named is self._seeds else named
             marks.append(self._points([asked], colour=palette.INK, symbol="square-open", size=26))
-        if named:
-            text = [shorten(node, 14) for _, node in named]
-            marks.append(self._points(named, size=20, opacity=0, text=text))
-        hidden = Axis(hidden=True)
-        return [Panel(self._title, marks, x=hidden, y=hidden, height=380, note=self._note(rank))]
+        return [graph.panel(self._is_whole, self.places, marks, named, self._note(rank))]
 
     def _dots(self, rank: int) -> list[Points]:
         """A node has the split that the chosen rank gives it, or else another rank's, faded."""
@@ -125,10 +106,6 @@ class GraphDrawing:
     def _is_whole(self) -> bool:
         return self._facts.has_all_edges and self._facts.kept_edges == len(self._edges)
 
-    @property
-    def _title(self) -> str:
-        return "The graph" if self._is_whole else "A neighbourhood of the graph"
-
     def _note(self, rank: int) -> str:
         size = f"{counted(len(self.places), 'node')} and {counted(len(self._edges), 'edge')}"
         if not self._is_whole:
@@ -154,20 +131,22 @@ def one_rank(counts: pd.DataFrame, rank: int) -> Section:
     return Section(f"Counts on rank {rank}", markup.frame_table(own))
 
 
-def classes(frame: pd.DataFrame, node_type: str) -> list[Panel]:
+def classes(frames: Mapping[str, pd.DataFrame], node_type: str) -> list[Panel]:
     """Each class's nodes by split; those that a split lacks come first."""
-    rows = frame[frame["type"] == node_type]
+    rows = frames["classes"][frames["classes"]["type"] == node_type]
     if rows.empty:
         return []
     splits = rows["split"].unique().tolist()
     counts = rows["nodes"].to_numpy().reshape(-1, len(splits))
     totals, lacks = counts.sum(axis=1), (counts == 0) & counts.any(axis=0)
+    sizes = frames.get("class_totals")  # which the first format lacks
+    nodes = totals if sizes is None else sizes["nodes"][sizes["type"] == node_type].to_numpy()
     shown = np.lexsort((-totals, ~lacks.any(axis=1)))[:MOST_CLASSES]
     labels = [str(label) for label in rows["label"].iloc[shown * len(splits)]]
     text = [
         f"✕ none in {shorten(splits[lacks[row].argmax()], 12)}"
         if lacks[row].any()
-        else f"{totals[row]:,}"
+        else f"{nodes[row]:,}"
         for row in shown
     ]
     marks = [
@@ -186,7 +165,9 @@ def classes(frame: pd.DataFrame, node_type: str) -> list[Panel]:
         )
         for index, (split, colour) in enumerate(colours(splits).items())
     ]
-    note = "Shares of each class, then its total."
+    note = f"Shares of each class, then {'their sum' if sizes is None else 'its distinct nodes'}."
+    if sizes is None or (nodes != totals).any():
+        note += " A node in two splits has a share in both."
     if len(totals) > len(shown):
         note += (
             f" Showing {len(shown)} of {len(totals):,}: any that a split lacks, then the largest."

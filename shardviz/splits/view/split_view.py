@@ -58,7 +58,7 @@ class SplitView(View[SplitReport]):
             *verdicts.table(sample),
             panels.rank_sizes(sample.counts, rank, sample.noun),
             *around._graph.panels(rank, None if node is None else (sample.type, str(node))),
-            *panels.classes(self.report.classes, sample.type),
+            *panels.classes(self.report.frames, sample.type),
         ]
 
     def card(self) -> Sequence[Block]:

@@ -9,7 +9,7 @@ from shardviz.display import Section, markup, palette
 from shardviz.splits.model.rule import SPLITS
 from shardviz.splits.report import SplitReport
 from shardviz.splits.report.findings import disagreement, noun, ranks_by_split, some_ranks
-from shardviz.splits.report.lookup import locate
+from shardviz.splits.report.lookup import locate, members_of
 from shardviz.splits.view.sample import Claim, NodeSample, is_leak
 from shardviz.text import counted, shorten
 
@@ -106,9 +106,20 @@ def table(sample: NodeSample, most: int | None = None) -> list[Section]:
     return [Section(title, markup.table([shorten(sample.type), *header, ""], rows), note=note)]
 
 
+def _how_often(sample: NodeSample, node: Any, holders: int) -> str:
+    report = sample.report
+    ranks = f"{holders:,} of {counted(report.origin.ranks, 'rank')}"
+    if "occurrences" not in report.frames:  # the first format lacks them
+        return f"It is on {ranks}."
+    rows = members_of(report.facts, report.frames["occurrences"], sample.type)
+    count = int(rows["count"][rows["node"] == node].sum())
+    return f"It comes up {counted(count, 'time')} among the ids that are split, on {ranks}."
+
+
 def looked_up(sample: NodeSample, node: Any) -> Section:
     if claims := sample.claims.get(node):
         words = markup.join([" is ", _sides(claims), ". ", _mark(claims)], "")
+        words += markup.paragraph(_how_often(sample, node, len(claims)))
     else:
         report = sample.report
         row = locate(

@@ -68,7 +68,7 @@ def audit_frames(summaries: Sequence[AuditSummary]) -> dict[str, pd.DataFrame]:
         for name, columns in layout.items()
     }
     classes = {name: [part.classes for part in parts] for name, parts in types.items()}
-    tables["classes"] = frames.class_frame(classes, splits)
+    tables |= frames.class_frames(classes, splits)
     return tables
 
 
