@@ -1,4 +1,4 @@
-"""`shardviz splits` and `shardviz audit`."""
+"""`shardviz splits`, `shardviz audit` and `shardviz partition`."""
 
 import os
 from pathlib import Path
@@ -23,6 +23,13 @@ Examples:
   shardviz audit train.csv valid.csv test.csv --undirected --fail-on error
   shardviz audit 'train=2024/*.parquet' 'test=2025/*.parquet' --column userId
   shardviz audit nodes_with_split.csv --labels classes.csv
+  shardviz audit train.csv test.csv --time timestamp --by userId
+"""
+PARTITION_EXAMPLES = """\b
+Examples:
+  shardviz partition edges.csv --parts modulo --world-size 8 --undirected --fanout 15,10
+  shardviz partition edges.csv --parts modulo --train train.csv --suggest metis.csv
+  shardviz partition edges.csv --parts old.csv --parts new.csv --compare
 """
 
 
@@ -37,9 +44,19 @@ def _edge_type(context: click.Context, param: click.Parameter, text: str | None)
     return names
 
 
-_shared = options.options(
+def _fanout(context: click.Context, param: click.Parameter, text: str | None) -> Any:
+    try:
+        return None if text is None else [int(hop) for hop in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a number for each hop, such as 15,10.") from None
+
+
+_ends = options.options(
     click.option("--src", metavar="COLUMN", help="The column of the edges' sources."),
     click.option("--dst", metavar="COLUMN", help="The column of their destinations."),
+)
+_shared = options.options(
+    _ends,
     click.option(
         "--edge-type",
         callback=_edge_type,
@@ -97,8 +114,12 @@ def command(output: Output, files: options.Opener, write: Path | None, **given: 
 @click.argument("splits", nargs=-1, required=True, type=options.INPUT)
 @click.option("--undirected", is_flag=True, help="An edge and its reverse are one edge.")
 @_input("--nodes", "All the graph's nodes, to find those in no split.")
-@_input("--edges", "All the graph's edges, to check negatives against.")
+@_input("--edges", "All the graph's edges, to find those in no split and check negatives.")
 @_input("--negatives", "Negative edges.")
+@click.option("--relation", metavar="COLUMN", help="Of triples.  [default: found by name or form]")
+@click.option("--no-relation", is_flag=True, help="Audit pairs of nodes, whatever their relation.")
+@click.option("--time", metavar="COLUMN", help="Find held-out rows older than training rows.")
+@click.option("--by", metavar="COLUMN", help="The column of users, to do that for each.")
 @_shared
 @with_output()
 @options.with_files
@@ -108,6 +129,10 @@ def audit(output: Output, files: options.Opener, splits: tuple[str, ...], **give
     Each of SPLITS is NAME=PATH, or a path whose file name is the split's. A lone path is a table
     with a "split" column.
     """
+    if given.pop("no_relation"):
+        if given["relation"]:
+            raise click.UsageError("Give --relation or --no-relation, not both.")
+        given["relation"] = False
     named = _by_name(splits)
     is_lone = len(splits) == 1 and [*named.values()] == [[*splits]]
     if is_lone and given["edge_type"]:
@@ -115,6 +140,63 @@ def audit(output: Output, files: options.Opener, splits: tuple[str, ...], **give
     by_name = {name: _typed(files(paths), given["edge_type"]) for name, paths in named.items()}
     data = files(splits) if is_lone else by_name
     output.deliver([sv.splits.audit(data, **_arguments(given, files))])
+
+
+@click.command(epilog=PARTITION_EXAMPLES, short_help="How good a partition of a graph is.")
+@click.argument("edges", nargs=-1, required=True, type=options.INPUT)
+@click.option(
+    "--parts",
+    multiple=True,
+    required=True,
+    metavar="PATH|modulo",
+    help="A table of each node and its rank, or 'modulo'. Repeatable, for a report each.",
+)
+@_input("--train", "The training nodes.  [default: all]")
+@click.option("--fanout", callback=_fanout, metavar="15,10", help="Sample neighbours, by hop.")
+@click.option("--undirected", is_flag=True, help="Each edge goes both ways.")
+@click.option("--batch-size", type=int, metavar="N", help="Seeds in a batch.  [default: 256]")
+@click.option("--seed", type=int, help="Of the sampling and of METIS.  [default: 0]")
+@click.option(
+    "--suggest",
+    type=Target(dir_okay=False),
+    help="Write a METIS partition as CSV, and print what it changes. This needs pymetis.",
+)
+@options.compare
+@options.world_size
+@_ends
+@options.with_ranks
+@with_output()
+@options.with_files
+def partition(
+    output: Output,
+    files: options.Opener,
+    parts: tuple[str, ...],
+    compare: bool,
+    suggest: Path | None,
+    **given: Any,
+) -> None:
+    """Find what each rank would own, hold and fetch under a partition of the nodes.
+
+    EDGES is files, folders or globs.
+    """
+    if suggest and len(parts) > 1:
+        raise click.UsageError("--suggest takes one --parts to start from.")
+    arguments = options.stated(given | {name: files(given[name]) for name in ("edges", "train")})
+
+    def analyze(path: str) -> sv.Report:
+        owners = path if path == "modulo" else files([path])
+        return sv.splits.analyze_partition(parts=owners, **arguments)
+
+    reports = options.compared(analyze, parts, compare)
+    if suggest and (better := reports[0].suggest()):
+        from shardviz.io.export import write_csv
+
+        write_csv(better[0].parts.reset_index(), suggest)
+        say(f"Wrote {suggest}", err=True)
+        reports.append(reports[0].compare(better[0].report))
+    elif suggest:
+        say("METIS does no better, so nothing was written.", err=True)
+    output.deliver(reports)
 
 
 def _by_name(splits: tuple[str, ...]) -> dict[str, list[str]]:

@@ -129,6 +129,10 @@ class Rows:
             return self
         return self.read_as(name, "text")
 
+    @property
+    def is_text_file(self) -> bool:
+        return not self._shares[0].source.typed
+
     def is_zero_padded(self, name: str) -> bool:
         """Whether a text file's column starts with ids such as 007, of no stated kind."""
         source = self._shares[0].source

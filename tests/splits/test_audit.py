@@ -117,7 +117,7 @@ def test_files_and_tables_with_a_split_column(tmp_path):
     (tmp_path / "train.csv").write_text("id,label\n1,0\n2,1\n,1\n")
     (tmp_path / "test.txt").write_text("2\n3\n")
     report = audit({"train": tmp_path / "train.csv", "test": tmp_path / "test.txt", "dev": []})
-    assert codes(report) == ["conflict", "empty-split", "missing-ids"]
+    assert codes(report) == ["conflict", "empty-split", "missing-ids", "columns-ignored"]
     assert report.conflicts["node"].tolist() == [2]
     table = pd.DataFrame({"src": [1, 2, 3], "dst": [2, 1, 4], "Split": ["test", "train", "train"]})
     report = audit(table, undirected=True)

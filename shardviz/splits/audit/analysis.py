@@ -3,11 +3,12 @@
 from typing import Any
 
 from shardviz.checks import flag, whole
+from shardviz.errors import InputError
 from shardviz.report import Invocation
 from shardviz.runtime import PerRank, Ranks, team_for
 from shardviz.splits.analysis import distribute_all, label_reads, lifted
 from shardviz.splits.audit import on_rank
-from shardviz.splits.audit.model import AuditReader
+from shardviz.splits.audit.model.listings import AuditReader
 from shardviz.splits.audit.report import AuditReport
 from shardviz.splits.audit.report.frames import audit_facts, audit_frames
 
@@ -24,6 +25,9 @@ def audit(
     src: str | None = None,
     dst: str | None = None,
     column: str | None = None,
+    relation: str | int | bool | None = None,
+    time: str | int | None = None,
+    by: str | int | None = None,
     ranks: Ranks = None,
 ) -> AuditReport:
     """Find the nodes or edges that leak between splits, whatever made them.
@@ -40,8 +44,13 @@ def audit(
             `PerRank` to say what each rank has.
         undirected: whether an edge and its reverse are one edge.
         nodes: all the graph's nodes, or their number, to find those in no split.
-        edges: all the graph's edges, to check negatives against. Their ends count as `nodes`.
+        edges: all the graph's edges, to find those in no split and to check negatives against.
+            For splits of nodes, their ends count as `nodes`.
         negatives: negative edges, or a dict of them by split.
+        relation: the column of relations, which makes edges triples; False for none. By default
+            it is found by its name, or in a file of three columns with no header.
+        time: the column of times, to find held-out rows that are older than training rows.
+        by: the column of users, to find those for each user. Either one also counts cold starts.
         labels, batch_size, src, dst, column, ranks: as in `analyze`.
     """
     arguments = dict(locals())
@@ -50,8 +59,11 @@ def audit(
     with team.checking():
         batch_size = None if batch_size is None else whole("batch_size", batch_size)
         undirected = flag("undirected", undirected)
-        reader = AuditReader(column, src, dst)
-        others = [(nodes, reader.all_nodes), (edges, reader.edges), (negatives, reader.negatives)]
+        if relation is True:
+            raise InputError("relation= names a column, or is False. Left out, it is looked for.")
+        reader = AuditReader(column, src, dst, relation=relation, time=time, by=by)
+        plain = reader.untimed()
+        others = [(nodes, plain.all_nodes), (edges, plain.edges), (negatives, plain.negatives)]
         reads = [(splits, reader.splits), *(read for read in others if read[0] is not None)]
         shares = distribute_all(team, reads + label_reads(labels, splits))
     summaries = team.run(on_rank.inspect, shares, undirected, label="Auditing splits")

@@ -1,16 +1,21 @@
 """The view of an audit."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 from markupsafe import Markup
 
 from shardviz.display import (
+    Axis,
+    Bars,
     Block,
     Choice,
     Control,
+    Panel,
     Section,
     State,
     View,
@@ -18,19 +23,25 @@ from shardviz.display import (
     palette,
     ranked_bars,
 )
+from shardviz.io.times import NUMBERS
 from shardviz.splits.audit.model import AuditCheck
 from shardviz.splits.audit.report import AuditReport
-from shardviz.splits.audit.report.findings import item_name
+from shardviz.splits.audit.report.findings import item_name, place_of
 from shardviz.splits.view import panels
 from shardviz.splits.view.verdicts import colours, sides
-from shardviz.text import shorten
+from shardviz.text import counted, shorten
 
 TITLES: dict[AuditCheck, str] = {
     "conflicts": "In more than one split",
     "exposed": "Held out, yet in edge_index",
     "false_negatives": "Negatives that are real edges",
+    "implied": "Given away by a training triple",
+    "symmetric": "Symmetric, with the reverse in train",
+    "older_for_user": "Older than a training row of the same user",
+    "shared_negatives": "Negatives in more than one split",
     "unassigned": "In no split",
 }
+UNIX_SECONDS = (7e8, 2.2e9)  # from 1992 to 2039
 
 
 class AuditView(View[AuditReport]):
@@ -39,7 +50,7 @@ class AuditView(View[AuditReport]):
     def controls(self, state: State) -> Sequence[Control]:
         facts = self.report.facts
         controls: list[Control] = []
-        if facts.item == "edge":
+        if facts.item != "node" and not facts.is_two_sided:
             options = {"directed": False, "undirected": True}
             controls.append(Choice("undirected", "graph", facts.undirected, options, reruns=True))
         if len(self._types) > 1:
@@ -53,6 +64,9 @@ class AuditView(View[AuditReport]):
         name = state.get("type", self._types[0])
         return [
             *self._overlaps(name),
+            *self._relations(),
+            *self._timeline(name),
+            *self._held_out_rows(name),
             *self._offenders(name, most=6),
             *self._sizes(name, state["rank"]),
             *panels.classes(self.report.frames, name),
@@ -60,7 +74,8 @@ class AuditView(View[AuditReport]):
 
     def card(self) -> Sequence[Block]:
         name = self._types[0]
-        return [*self._overlaps(name), *self._offenders(name, most=3)] or self._sizes(name, None)
+        charts = [*self._overlaps(name), *self._relations(most=5), *self._timeline(name)]
+        return [*charts, *self._offenders(name, most=3)[:2]] or self._sizes(name, None)
 
     def rank_page(self, rank: int) -> Sequence[Block]:
         return [panels.one_rank(self.report.counts, rank)]
@@ -72,7 +87,7 @@ class AuditView(View[AuditReport]):
         return sorted(types, key=lambda name: -sum(types[name].found.values()))
 
     def _of_type(self, frame: str, name: str) -> pd.DataFrame:
-        rows = self.report.frames[frame]
+        rows = self.report.frames.get(frame, pd.DataFrame(columns=["type"]))
         return rows[rows["type"] == name]
 
     def _sizes(self, name: str, rank: int | None) -> list[Block]:
@@ -93,19 +108,91 @@ class AuditView(View[AuditReport]):
             else []
         )
 
+    def _relations(self, most: int = 12) -> list[Block]:
+        """The held-out triples of each relation that repeats another."""
+        counts = Counter[tuple[Any, str, Any]]()
+        for rows, sign in ((self.report.inverses, "⇄"), (self.report.duplicates, "=")):
+            for relation, other, _, triples, _ in rows.itertuples(index=False):
+                counts[relation, sign, "itself" if relation == other else other] += triples
+        if not counts:
+            return []
+        labels, values = zip(*counts.most_common(), strict=True)
+        names = [" ".join(shorten(str(part), 14) for part in label) for label in labels]
+        title, note = (
+            "Held-out triples that train gives away",
+            "⇄ is an inverse, and = a duplicate.",
+        )
+        return [
+            ranked_bars(title, names, values, colour=palette.ALERT, most=most, note=note, wide=True)
+        ]
+
+    def _timeline(self, name: str) -> list[Block]:
+        rows, facts = self._of_type("timeline", name), self.report.facts
+        if rows.empty:
+            return []
+        starts = rows["start"][rows["split"] == facts.splits[0]]
+        ends = pd.concat([starts, rows["stop"].tail(1)], ignore_index=True)
+        note = "A split in time has each colour to the right of the one before."
+        if facts.time_kind == NUMBERS and ends.between(*UNIX_SECONDS).all():
+            ends, note = pd.to_datetime(ends, unit="s"), f"{note} Times are shown as Unix seconds."
+        names, marks = _time_names(ends), []
+        for split, colour in colours(facts.splits).items():
+            counts = rows["rows"][rows["split"] == split].to_numpy()
+            hover = [
+                f"{shorten(split)}: {counted(count, 'row')}\n{start} to {stop}"
+                for count, start, stop in zip(counts.tolist(), names, names[1:], strict=False)
+            ]
+            marks.append(
+                Bars(range(len(counts)), counts, name=split, colour=colour, width=0.9, hover=hover)
+            )
+        places = range(len(starts) // 10, len(starts), len(starts) // 5)
+        x = Axis(
+            ticks={at - 0.5: names[at] for at in places},
+            range=(-0.5, len(starts) - 0.5),
+            grid=False,
+        )
+        return [Panel("Each split along time", marks, x=x, y=Axis("rows"), wide=True, note=note)]
+
+    def _held_out_rows(self, name: str) -> list[Block]:
+        """What share of each held-out split is too old, or new to train."""
+        facts, shares = self.report.facts, {}
+        for frame, column, label in (
+            ("times", "older", "older than train"),
+            ("times", "older_for_user", "older for its user"),
+            ("cold_start", "new_users", "new user"),
+            ("cold_start", "new_items", "new item"),
+        ):
+            for row in self._of_type(frame, name).to_dict("records"):
+                if row["split"] in facts.held_out and row["rows"] and pd.notna(row[column]):
+                    shares[f"{shorten(row['split'], 10)}: {label}"] = row[column] / row["rows"]
+        if not shares:
+            return []
+        x = Axis(unit="percent", range=(0, 1.15))
+        return [ranked_bars("Held-out rows", list(shares), list(shares.values()), x=x)]
+
     def _offenders(self, name: str, most: int) -> list[Block]:
         sections: list[Block] = []
         for check, title in TITLES.items():
             if total := self.report.facts.types[name].found.get(check, 0):
                 records = self._of_type(check, name).head(most).to_dict("records")
                 rows = [[item_name(row), self._where(row)] for row in records]
-                note = f"{len(rows)} of {total:,}; see report.{check}."
+                note = f"{len(rows)} of {total:,}; see {place_of(check)}."
                 sections.append(Section(title, markup.table([], rows), note=note))
         return sections
 
     def _where(self, row: dict) -> Markup:
         splits = [split or "negatives" for split in row.get("splits", ())]
         hues = colours([*self.report.facts.splits, *splits])
+        if "split" in row:
+            if "follows_from" in row:
+                why = (
+                    f"train has {shorten(str(row['follows_from']))}{', reversed' * row['reversed']}"
+                )
+            else:
+                why = f"{row['time']}, before {row['train_time']}"
+            return markup.join(
+                [markup.chip(shorten(row["split"]), hues[row["split"]]), markup.faint(why)]
+            )
         if self.report.facts.is_divided and splits:
             where = sides(row["ranks"], splits, hues)
         else:
@@ -117,3 +204,13 @@ class AuditView(View[AuditReport]):
             if row.get("reversed")
             else where
         )
+
+
+def _time_names(times: pd.Series) -> list[str]:
+    """Times as briefly as tells most of them apart."""
+    if pd.api.types.is_datetime64_any_dtype(times):
+        forms = ["%Y-%m", "%Y-%m-%d", "%Y-%m-%d %H:%M", "%H:%M:%S", "%M:%S.%f"]
+        written = (times.dt.strftime(form).tolist() for form in forms)
+    else:
+        written = ([f"{time:,.{digits}f}" for time in times] for digits in range(10))
+    return max(written, key=lambda names: len(set(names)) > len(names) // 4)

@@ -14,6 +14,7 @@ END_NAMES = (
     ("source", "destination"),
     ("from", "to"),
     ("head", "tail"),
+    ("subject", "object"),
 )
 NODE_NAMES = ("node", "node_id", "id")
 ROW_NUMBER_NAMES = ("", "id", "index", "edge_id", "unnamed: 0")
@@ -89,12 +90,17 @@ def edge_table(data: Any, src: str | None, dst: str | None) -> ChosenColumns:
     return with_columns(data, rows, found[:2], guess if len(found) > 2 else "")
 
 
+def names_two_types(src: str, dst: str) -> bool:
+    """Whether the columns of edges' ends are named for two types of node."""
+    return bool(id_kind(src) and id_kind(dst)) and not id_kind(src) & id_kind(dst)
+
+
 def untyped(edges: Share) -> Share:
     """Edges between nodes of one type, with a remark if their columns are named for two."""
     if not isinstance(edges, ChosenColumns):
         return edges
-    src, dst = edges.names
-    if not (id_kind(src) and id_kind(dst)) or id_kind(src) & id_kind(dst):
+    src, dst, *more = edges.names
+    if more or not names_two_types(src, dst):  # with more columns, an audit tells for itself
         return edges
     remark = (
         f"{src!r} and {dst!r} are read as one type of node, so an id in both is one node. If they "

@@ -16,6 +16,7 @@ from shardviz.splits.model.rule import SPLITS
 from shardviz.splits.on_rank import sampling
 from shardviz.splits.on_rank.held_nodes import HeldNodes, SplitOptions
 from shardviz.splits.on_rank.owners import MOST_LISTED, Decision, OwnedNodes, decide, mask_counts
+from shardviz.splits.on_rank.reading import ShareReading
 from shardviz.splits.on_rank.sampling import Node, neighbourhood
 from shardviz.splits.on_rank.summaries import NodeId, NodeTypeSummary, SplitSummary
 
@@ -39,7 +40,7 @@ def survey(pieces: Sequence[ArgumentShare], study: SplitOptions, *, group: Group
     seeds = _seeds(reading, {name: owned for name, (_, owned) in checked.items()})
     edges = neighbourhood(reading.edges, seeds, group)
     drawn = list(dict.fromkeys([*seeds, *(node for edge in edges for node in edge)]))
-    spelled = _spelled(reading, drawn)
+    spelled = spelled_nodes(reading, drawn)
     is_first = rank_and_size(group)[0] == 0
     return SplitSummary(
         types={name: _summary(reading, name, *pair, drawn) for name, pair in checked.items()},
@@ -76,7 +77,8 @@ def _keys_of(nodes: Sequence[Node], node_type: str, device: torch.device) -> Ten
     return torch.tensor(keys, dtype=torch.int64, device=device)
 
 
-def _spelled(reading: HeldNodes, nodes: Sequence[Node]) -> dict[Node, NodeId]:
+def spelled_nodes(reading: ShareReading, nodes: Sequence[Node]) -> dict[Node, NodeId]:
+    """On every rank, with the same nodes: their ids as the user wrote them."""
     spelled: dict[Node, NodeId] = {}
     for name, names in reading.names.items():
         keys = _keys_of(nodes, name, reading.device)

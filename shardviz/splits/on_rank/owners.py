@@ -137,6 +137,8 @@ class KeyGroups:
     def masks(self, splits: Tensor, count: int) -> Tensor:
         """For each item, a bit for each of `count` splits that one of its rows names."""
         masks = torch.zeros_like(self.starts, dtype=torch.uint8 if count <= 8 else torch.int64)
+        if len(masks) == len(splits):  # each item has one row
+            return ((splits >= 0).to(masks.dtype)) << splits.clamp(min=0).to(masks.dtype)
         for split in range(count):
             masks |= self.any(splits == split).to(masks.dtype) << split
         return masks

@@ -12,22 +12,26 @@ from shardviz.collectives import all_gather, together
 from shardviz.collectives.groups import Group
 from shardviz.errors import InputError
 from shardviz.ids import Ids
-from shardviz.ids.sets import DistinctBuffer, distinct, where
+from shardviz.ids.sets import DistinctBuffer, distinct, joined, where
+from shardviz.splits.audit.model.columns import AuditColumns
 from shardviz.splits.model.graph import NODE, PLAIN_EDGE
 from shardviz.splits.model.inputs import ArgumentShare, Listing
 from shardviz.splits.on_rank.names import IdNames
 from shardviz.splits.on_rank.reading import ShareReading, union
+from shardviz.text import listed
 
 MOST_SPLITS = 62  # a bit each, in an int64
 USUAL_ORDER = ("train", "val", "dev", "test")
 
 ItemType = tuple[str, ...]  # (node type,) or an edge type
+RELATION, BY = "relation=", "by="  # stand beside the node types in `names`
+TWO_SIDED = ("source", "to", "destination")  # edges without types, from users to items
 
 
 class AuditReading(ShareReading):
     """Made on every rank. `splits` and `item_types` are then the same everywhere."""
 
-    def __init__(self, shares: Sequence[ArgumentShare], group: Group) -> None:
+    def __init__(self, shares: Sequence[ArgumentShare], undirected: bool, group: Group) -> None:
         super().__init__(group)
         # By type, and then by role and split.
         self.held: dict[ItemType, DistinctBuffer[tuple[str, str]]] = defaultdict(DistinctBuffer)
@@ -35,14 +39,54 @@ class AuditReading(ShareReading):
         self.splits: list[str] = []
         self.negative_splits: list[str] = []
         self._has_split_column = False
+        # With time= or by=, every row of the splits: by type, its split and its columns by name.
+        self._timed: dict[ItemType, list[tuple[str, dict[str, Tensor]]]] = defaultdict(list)
+        self._by_ends: dict[ItemType, int | None] = {}
+        self._time_kinds: dict[str, str] = {}  # and where each was seen
         with together(group):
-            for source in self.sources(shares):
-                self._read(source.listing)
+            listings = [source.listing for source in self.sources(shares)]
+        listings = self._read_alike(listings, undirected)
+        with together(group):
+            for listing in listings:
+                self._read(listing)
         self.agree()
         self._settle()
+        self._settle_times()
+
+    def _read_alike(self, listings: list[Listing], undirected: bool) -> list[Listing]:
+        """On every rank: what one table shows of the data goes for all, or they would not meet."""
+        items = [one for one in listings if one.role == "items"]
+        own = [(one, one.table) for one in items if isinstance(one.table, AuditColumns)]
+        mine = (
+            [extra for _, table in own for extra in table.extras],
+            ["padded" for _, table in own if table.is_padded],
+            ["two-sided" for one, table in own if table.is_two_sided and _is_plain(one)],
+        )
+        ignored = [name for _, table in own for name in table.ignored]
+        gathered = all_gather((union(mine), ignored), self.group)
+        traits, self.ignored = map(union, zip(*gathered, strict=True))
+        self.has_relations, self.has_users = "relation" in traits, "by" in traits
+        self.is_timed = self.has_users or "time" in traits
+        self.is_two_sided = "two-sided" in traits and not undirected
+        for name, is_used in ((RELATION, self.has_relations), (BY, self.has_users)):
+            if is_used:
+                self.names[name] = IdNames(name)
+        alike = []
+        for one in listings:
+            if (
+                "padded" in traits
+                and isinstance(one.table, AuditColumns)
+                and one.table.is_text_file
+            ):
+                one = replace(one, table=replace(one.table, keeps_zeros=True))
+            if self.is_two_sided and _is_plain(one):
+                one = replace(one, types=TWO_SIDED[::2])
+                self.names |= {name: IdNames(name) for name in one.types}
+            alike.append(one)
+        return alike
 
     def _read(self, listing: Listing) -> None:
-        width = len(listing.types)
+        width = len(listing.types) + len(getattr(listing.table, "extras", ()))
         if listing.role == "items" and not listing.split:
             self._has_split_column = True
         else:
@@ -60,12 +104,69 @@ class AuditReading(ShareReading):
             _check_split_count(known)
         if role == "items":
             self.rows[item_type, split] += len(columns[0]) if columns else 0
-        if not columns:
+        if not columns or not len(columns[0]):
             return
-        for name, ids in zip(types, columns, strict=True):
-            self.names.setdefault(name, IdNames(name)).note(ids)
-        keys = [ids.keys.to(self.device, torch.int64) for ids in columns]
-        self.held[item_type].add((role, "" if role == "nodes" else split), keys)
+        ends = ["node"] if len(types) == 1 else ["src", "dst"]
+        named = dict(zip([*ends, *getattr(listing.table, "extras", ())], columns, strict=True))
+        kinds = dict(zip(ends, types, strict=True))
+        if self.has_relations and len(types) == 2:
+            if "relation" not in named:
+                raise InputError(
+                    f"Some of the input has relations, but {split if role == 'items' else role!r} "
+                    "has none. Give all a column of them, or pass relation=False to audit pairs."
+                )
+            kinds["relation"] = RELATION
+        keys = {column: self._keys(named[column], kind) for column, kind in kinds.items()}
+        self.held[item_type].add((role, "" if role == "nodes" else split), list(keys.values()))
+        if role == "items" and self.is_timed:
+            self._keep_rows(listing, item_type, named, keys)
+
+    def _keys(self, ids: Ids, kind: str) -> Tensor:
+        self.names.setdefault(kind, IdNames(kind)).note(ids)
+        return ids.keys.to(self.device, torch.int64)
+
+    def _keep_rows(
+        self, listing: Listing, item_type: ItemType, named: dict[str, Ids], keys: dict[str, Tensor]
+    ) -> None:
+        assert isinstance(table := listing.table, AuditColumns)
+        if "by" in named:
+            keys["by"], self._by_ends[item_type] = self._keys(named["by"], BY), table.by_end
+        if "time" in named:
+            keys["time"] = named["time"].values.to(self.device)
+            self._time_kinds.setdefault(table.time_kind, listing.split)
+        self._timed[item_type].append((listing.split, keys))
+
+    def _settle_times(self) -> None:
+        parts = (keys for rows in self._timed.values() for _, keys in rows if "time" in keys)
+        has_fractions = any(keys["time"].is_floating_point() for keys in parts)
+        mine = self._time_kinds, list(self._by_ends.items()), has_fractions
+        kinds, ends, fractions = zip(*all_gather(mine, self.group), strict=True)
+        places = {kind: place for one in kinds for kind, place in one.items()}
+        if len(places) > 1:
+            sides = listed(f"{kind} in {place!r}" for kind, place in places.items())
+            raise InputError(f"The times cannot be ordered: there are {sides}. Write all one way.")
+        self.time_kind = next(iter(places), "")
+        self._by_ends = dict(union(ends))
+        self._time_dtype = torch.float64 if any(fractions) else torch.int64
+
+    def user_column(self, item_type: ItemType) -> str:
+        """Which of `take_rows` holds the users."""
+        end = self._by_ends.get(item_type) if self.has_users else 0
+        return "by" if end is None else ("src", "dst")[end]
+
+    def take_rows(self, item_type: ItemType) -> dict[str, Tensor]:
+        """This rank's rows of the splits, with their repeats. Without times, each time is 0."""
+        parts = self._timed.pop(item_type, [])
+        names = ["src", "dst", *["relation"] * self.has_relations] if self.of_edges else ["node"]
+        columns = {
+            name: joined([keys[name] for _, keys in parts], self.device)
+            for name in names + ["by"] * self.has_users
+        }
+        splits = [torch.full_like(keys[names[0]], self.splits.index(one)) for one, keys in parts]
+        columns["split"] = joined(splits, self.device)
+        times = [keys["time"].to(self._time_dtype) for _, keys in parts if "time" in keys]
+        columns["time"] = joined(times or [columns["split"] * 0], self.device).to(self._time_dtype)
+        return columns
 
     def _settle(self) -> None:
         given = [(item_type, role) for item_type, buffer in self.held.items() for role, _ in buffer]
@@ -82,6 +183,7 @@ class AuditReading(ShareReading):
         filled = (
             [item_type for item_type, role in given if role == "items"] or named[:1] or [(NODE,)]
         )
+        self.roles = {role for _, role in given}
         self.of_edges = len(filled[0]) > 1
         _check_kinds(self.of_edges, given, bool(self.labels))
         others = [item_type for item_type, role in given if role in ("nodes", "negatives")]
@@ -94,9 +196,13 @@ class AuditReading(ShareReading):
         for item_type, buffer in self.held.items():
             held = buffer.columns()
             for columns in filter(None, (held.get(("nodes", "")), held.get(("edges", "")))):
-                ends = zip(item_type[::2], columns, strict=True)
+                ends = zip(item_type[::2], columns, strict=False)
                 parts += [keys for name, keys in ends if name == node_type]
         return distinct(*parts)
+
+
+def _is_plain(listing: Listing) -> bool:
+    return listing.types == PLAIN_EDGE[::2] and listing.relation == PLAIN_EDGE[1]
 
 
 def _check_kinds(of_edges: bool, given: Sequence[tuple[ItemType, str]], has_labels: bool) -> None:
@@ -110,7 +216,7 @@ def _check_kinds(of_edges: bool, given: Sequence[tuple[ItemType, str]], has_labe
         raise InputError(
             "nodes= and labels= are for splits of nodes, but these hold edges. Leave them out."
         )
-    if len({item_type in ((NODE,), PLAIN_EDGE) for item_type in types}) > 1:
+    if len({item_type in ((NODE,), PLAIN_EDGE, TWO_SIDED) for item_type in types}) > 1:
         raise InputError(
             f"Some of the input has types and some has none ({', '.join(map(str, types[:6]))}). "
             "Give the splits, nodes=, edges= and negatives= each as a dict by type."

@@ -8,8 +8,8 @@ import pandas as pd
 from shardviz.report import Comparison, Finding, Report
 from shardviz.splits.audit.model import AuditCheck
 from shardviz.splits.audit.report.facts import CHECKS, AuditFacts
-from shardviz.splits.audit.report.findings import audit_findings
-from shardviz.splits.audit.report.frames import totals_by_split
+from shardviz.splits.audit.report.findings import audit_findings, held_out_rows
+from shardviz.splits.audit.report.frames import FURTHER, totals_by_split
 from shardviz.text import counted, listed, shorten
 
 
@@ -22,8 +22,8 @@ class AuditReport(Report[AuditFacts]):
     >>> report.conflicts["node"].tolist(), report.unassigned["node"].tolist()
     ([2], [4, 5])
 
-    *Items* are the splits' nodes or edges. Every frame has a `type` column: a node type, an edge
-    type as "user__buys__item", or else "node" or "edge".
+    *Items* are the splits' nodes, edges or triples; a list of triples has `relation` after `src`.
+    A `type` column holds a node type, an edge type as "user__buys__item", or else "node" or "edge".
     """
 
     kind = "audit"
@@ -61,7 +61,10 @@ class AuditReport(Report[AuditFacts]):
 
     @property
     def unassigned(self) -> pd.DataFrame:
-        """[type, node]: the graph's nodes that are in no split."""
+        """[type, node]: the graph's nodes that are in no split.
+
+        For edges, [type, src, dst, node], in which `node` is empty.
+        """
         return self._frames["unassigned"]
 
     @property
@@ -79,6 +82,62 @@ class AuditReport(Report[AuditFacts]):
         """[type, label, split, nodes]; empty without labels."""
         return self._frames["classes"]
 
+    @property
+    def shared_negatives(self) -> pd.DataFrame:
+        """[type, src, dst, ranks, splits, reversed]: negatives that are in more than one split."""
+        return self._further("shared_negatives")
+
+    @property
+    def shared_pairs(self) -> pd.DataFrame:
+        """[type, src, dst, ranks, splits]: pairs that splits share, under different relations."""
+        return self._further("shared_pairs")
+
+    @property
+    def inverses(self) -> pd.DataFrame:
+        """[relation, inverse, split, triples, share]: held-out triples that train has reversed.
+
+        >>> train = [(n, "in", -n) for n in range(1, 21)] + [(-n, "has", n) for n in range(1, 19)]
+        >>> sv.splits.audit({"train": train, "test": [(-19, "has", 19)]}).inverses
+          relation inverse split  triples  share
+        0      has      in  test        1    1.0
+
+        `share` is of the relation's triples in the split. A symmetric relation is its own inverse.
+        """
+        return self._further("inverses")
+
+    @property
+    def duplicates(self) -> pd.DataFrame:
+        """[relation, duplicate, split, triples, share]: as `inverses`, but not reversed."""
+        return self._further("duplicates")
+
+    @property
+    def implied(self) -> pd.DataFrame:
+        """[type, src, relation, dst, split, follows_from, reversed]: what those two give away."""
+        return self._further("implied")
+
+    @property
+    def inferable(self) -> dict[str, int]:
+        """For each held-out split, its edges or triples whose reversed pair is in train."""
+        return dict(self.facts.inferable)
+
+    @property
+    def times(self) -> pd.DataFrame:
+        """[type, split, rows, first, last, older, older_for_user]; empty without `time=`."""
+        return self._further("times")
+
+    @property
+    def users(self) -> pd.DataFrame:
+        """[user, split, rows, older]: each user's held-out rows, with `time=` and `by=`."""
+        return self._further("users")
+
+    @property
+    def cold_start(self) -> pd.DataFrame:
+        """[type, split, rows, new_users, new_items, cold]: rows whose ids train has never seen."""
+        return self._further("cold_start")
+
+    def _further(self, name: str) -> pd.DataFrame:
+        return self._frames.get(name, pd.DataFrame(columns=FURTHER[name]))
+
     def _headline(self) -> str:
         item, total = self.facts.item, sum(one.items for one in self.facts.types.values())
         if not total:
@@ -91,6 +150,21 @@ class AuditReport(Report[AuditFacts]):
             if count := self.facts.found(check):
                 verb = "is" if count == 1 else "are"
                 return f"Leak: {count:,} of {counted(total, item)} {verb} {where}"
+        if count := self.facts.found("implied"):
+            held_out = counted(
+                sum(map(self.totals.__getitem__, self.facts.held_out)), "held-out triple"
+            )
+            verb = "follows" if count == 1 else "follow"
+            return f"Leak: {count:,} of {held_out} {verb} from an inverse or duplicate relation in train"
+        for_user = "older_for_user" in self.facts.more_checks
+        if count := self.facts.found("older_for_user" if for_user else "older"):
+            rows = held_out_rows(self.facts, self.frames)
+            return (
+                f"Leak: {count:,} of {counted(rows, 'held-out row')} ({count / rows:.1%}) "
+                f"{'is' if count == 1 else 'are'} older than a training row"
+                + " of the same user"
+                * for_user
+            )
         sizes = listed((f"{count:,} {shorten(name)}" for name, count in self.totals.items()), 4)
         return f"Each of {counted(total, item)} is in one split ({sizes})"
 
@@ -98,12 +172,14 @@ class AuditReport(Report[AuditFacts]):
         return audit_findings(self.facts, self.frames)
 
     def _compare(self, other: Self) -> Report:
-        names = [check.replace("_", " ") for check in CHECKS]
-        before, after = (
-            [report.facts.found(check) for check in CHECKS] for report in (self, other)
-        )
+        ran = [*CHECKS, *(one for one in self.facts.more_checks if one in other.facts.more_checks)]
+        names = [check.replace("_", " ") for check in ran]
+        before, after = ([report.facts.found(check) for check in ran] for report in (self, other))
         checks = pd.DataFrame({"check": names, "before": before, "after": after})
         sizes = pd.DataFrame({"before": self.totals, "after": other.totals}).fillna(0).astype(int)
         tables = {"checks": checks, "totals": sizes.rename_axis("split").reset_index()}
         headline = f"Conflicts go from {before[0]:,} to {after[0]:,}"
+        for name, was, now in list(zip(names, before, after, strict=True))[len(CHECKS) :]:
+            if name in ("implied", "older for user", "older") and was != now:
+                headline += f"; {name!r} from {was:,} to {now:,}"
         return Comparison(headline, tables, other.origin, title="Offending nodes or edges")

@@ -1,8 +1,8 @@
 """What an `AuditReport` holds beside its frames. The fields' names are the saved file's keys."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from shardviz.splits.audit.model import AuditCheck
+from shardviz.splits.audit.model import AuditCheck, training_split
 
 # Those that are faults in any graph. An edge's reverse is a fault only in an undirected one.
 CHECKS: tuple[AuditCheck, ...] = ("conflicts", "exposed", "false_negatives", "unassigned")
@@ -22,11 +22,24 @@ class AuditFacts:
     undirected: bool
     batch_size: int | None
     is_divided: bool  # whether the user said what each rank has
-    item: str  # "node" or "edge"
+    item: str  # "node", "edge" or "triple"
     splits: list[str]
     types: dict[str, ItemTypeFacts]
     missing: int  # ids that were skipped
     guesses: list[str]  # columns that were guessed, in sentences
+    more_checks: list[AuditCheck] = field(default_factory=list)  # that ran, beside `CHECKS`
+    inferable: dict[str, int] = field(default_factory=dict)  # by held-out split
+    time_kind: str = ""  # what the times are, if there are any
+    is_two_sided: bool = False  # whether sources and destinations were taken as two types
+    users: dict[str, tuple[int, int]] = field(
+        default_factory=dict
+    )  # by split: all, with older rows
+    ignored: list[str] = field(default_factory=list)  # columns of the splits that were not read
+
+    @property
+    def held_out(self) -> list[str]:
+        train = training_split(self.splits)
+        return [name for index, name in enumerate(self.splits) if index != train]
 
     def found(self, check: AuditCheck) -> int:
         """The offenders of all types."""

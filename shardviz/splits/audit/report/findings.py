@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from shardviz.report import Finding
+from shardviz.splits.audit.model import AuditCheck, training_split
 from shardviz.splits.audit.report.facts import CHECKS, AuditFacts
-from shardviz.splits.audit.report.frames import totals_by_split
+from shardviz.splits.audit.report.frames import FURTHER, totals_by_split
 from shardviz.splits.report import findings
 from shardviz.splits.report.findings import quoted, some
 from shardviz.text import counted, listed, shorten
@@ -15,9 +16,11 @@ from shardviz.text import counted, listed, shorten
 
 def item_name(row: Any) -> str:
     """A row's node or edge in words."""
-    if "node" in row:
+    if "src" not in row:
         return f"{findings.noun(row['type'])} {quoted(row['node'])}"
     kind = "" if row["type"] == "edge" else f"{shorten(row['type'])} "
+    if "relation" in row:
+        return f"{kind}triple ({', '.join(quoted(row[one]) for one in ('src', 'relation', 'dst'))})"
     return f"{kind}edge {quoted(row['src'])} → {quoted(row['dst'])}"
 
 
@@ -25,16 +28,30 @@ def audit_findings(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Ite
     totals = totals_by_split(facts, frames["totals"])
     yield from _conflicts(facts, frames)
     yield from _edge_checks(facts, frames)
+    yield from _relations(facts, frames, totals)
+    yield from _times(facts, frames)
     if count := facts.found("unassigned"):
+        rows = frames["unassigned"]
+        is_nodes = facts.item == "node"
         yield Finding(
             "in-no-split",
             "warning",
-            f"The splits leave out {counted(count, 'node')} of the graph: "
-            f"{some(frames['unassigned']['node'].tolist(), count)}. See report.unassigned.",
+            f"The splits leave out {counted(count, facts.item)} of the graph"
+            + (
+                f": {some(rows['node'].tolist(), count)}"
+                if is_nodes
+                else f", such as {item_name(_first(rows))}"
+            )
+            + ". See report.unassigned.",
         )
-    for check in CHECKS:
-        fix = f"Fix those in report.{check} and audit again."
-        yield from findings.cut_short(len(frames[check]), facts.found(check), fix)
+    for check in (*CHECKS, *facts.more_checks):
+        fix = f"Fix those in {place_of(check)} and audit again."
+        if check not in CHECKS:
+            fix = f"That is in {place_of(check)}."
+        rows = frames[check]
+        if check == "implied":  # a row for each way in which a triple follows
+            rows = rows.iloc[:, :-2].drop_duplicates()
+        yield from findings.cut_short(len(rows), facts.found(check), fix)
     if empty := [quoted(split) for split, count in totals.items() if not count]:
         yield Finding("empty-split", "warning", f"Nothing is in {listed(empty)}. Check the input.")
     yield from findings.class_findings(frames["classes"], totals)
@@ -44,6 +61,43 @@ def audit_findings(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Ite
         rows = frames["counts"].pivot_table("rows", "rank", "split", "sum")[facts.splits]
         yield from findings.batch_findings(rows, facts.batch_size)
     yield from findings.reading_findings(facts.missing, facts.guesses)
+    yield from _assumptions(facts)
+
+
+def place_of(check: AuditCheck) -> str:
+    """Where a report lists a check's offenders."""
+    return f"report.{check}" if check in (*CHECKS, *FURTHER) else f"report.frames[{check!r}]"
+
+
+def held_out_rows(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> int:
+    return int(frames["counts"]["rows"][frames["counts"]["split"].isin(facts.held_out)].sum())
+
+
+def _assumptions(facts: AuditFacts) -> Iterator[Finding]:
+    if facts.ignored:
+        hints = []
+        if facts.item == "edge":
+            hints.append("If one holds relations, name it with relation=.")
+        if not facts.time_kind:
+            hints.append("If one holds times, check their order with time= and by=.")
+        names = listed(map(quoted, facts.ignored), 8)
+        were = f"columns {names} were" if len(facts.ignored) > 1 else f"column {names} was"
+        yield Finding("columns-ignored", "info", " ".join([f"The {were} not read.", *hints]))
+    if facts.is_two_sided:
+        yield Finding(
+            "two-node-types",
+            "info",
+            "The edges were taken to go between users and items, so an id in both columns is two "
+            "nodes. If they are one type, pass each split as {('user', 'to', 'user'): ...}.",
+        )
+    train = facts.splits[training_split(facts.splits)] if facts.splits else "train"
+    if set(facts.more_checks) - {"shared_negatives"} and "train" not in train.lower():
+        yield Finding(
+            "training-split-guessed",
+            "info",
+            f"No split is named like 'train', so the first, {quoted(train)}, was taken for it. "
+            "Rename the split that the model trains on.",
+        )
 
 
 def _first(frame: pd.DataFrame) -> dict[str, Any]:
@@ -62,7 +116,7 @@ def _conflicts(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Iterato
     reverses = facts.found("reversed")
     if repeats := facts.found("conflicts") - reverses * undirected:
         rows = frames["conflicts"]
-        rows = rows[~rows["reversed"]] if item == "edge" else rows
+        rows = rows[~rows["reversed"]] if item != "node" else rows
         examples = [
             f": {item_name(row)} is in {_where(facts, row)}"
             for row in rows.head(1).to_dict("records")
@@ -76,13 +130,13 @@ def _conflicts(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Iterato
     if reverses:
         row = _first(frames["reversed"])
         evidence = (
-            f"For {counted(reverses, 'edge')}, the reverse is in another split: {item_name(row)} "
+            f"For {counted(reverses, item)}, the reverse is in another split: {item_name(row)} "
             f"and its reverse are in {_where(facts, row)}."
         )
         fix = "Split each pair once; in RandomLinkSplit, pass is_undirected=True."
         if undirected:
             yield Finding("reverse-edge", "error", f"{evidence} {fix}")
-        else:
+        elif item == "edge":  # of triples, symmetric relations tell more
             doubt = "If the graph is undirected, that is a leak: audit with undirected=True."
             yield Finding("maybe-undirected", "info", f"{evidence} {doubt}")
 
@@ -101,7 +155,123 @@ def _edge_checks(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Itera
         yield Finding(
             "false-negative",
             "warning",
-            f"The negatives hold {counted(count, 'real edge')}, such as "
+            f"The negatives hold {counted(count, f'real {facts.item}')}, such as "
             f"{item_name(_first(frames['false_negatives']))}. Sample negatives against all the "
             "graph's edges, in both directions if it is undirected.",
+        )
+    if count := facts.found("shared_negatives"):
+        rows = frames["shared_negatives"]
+        row = _first(rows)
+        how = ", reversed in one" if row["reversed"] else ""
+        where = listed(quoted(one) for one in dict.fromkeys(row["splits"]))
+        yield Finding(
+            "shared-negative",
+            "warning",
+            f"Splits share {counted(count, 'negative')}, reversed or not: {item_name(row)} is in "
+            f"{where}{how}. Sample all the negatives at once, each pair once, and then divide "
+            "them. See report.shared_negatives.",
+        )
+
+
+def _relations(
+    facts: AuditFacts, frames: Mapping[str, pd.DataFrame], totals: Mapping[str, int]
+) -> Iterator[Finding]:
+    if facts.item != "triple":
+        return
+    inverses, fix = frames["inverses"], "Keep one relation of each pair, or score on other triples."
+    is_symmetric = inverses["relation"] == inverses["inverse"]
+    if len(rows := inverses[~is_symmetric]):
+        evidence = _repeats(rows, "is the inverse of", frames["implied"], True)
+        yield Finding("inverse-relation", "error", f"{evidence} {fix} See report.inverses.")
+    if len(rows := frames["duplicates"]):
+        evidence = _repeats(rows, "joins the same pairs as", frames["implied"], False)
+        yield Finding("duplicate-relation", "error", f"{evidence} {fix} See report.duplicates.")
+    if (count := facts.found("symmetric")) and not facts.undirected:
+        names = inverses["relation"][is_symmetric].unique().tolist()
+        yield Finding(
+            "symmetric-relation",
+            "warning",
+            f"{some(names, len(names))} {'are' if len(names) > 1 else 'is'} symmetric, and train "
+            f"has the reverse of {counted(count, 'held-out triple')}, such as "
+            f"{item_name(_first(frames['symmetric']))}. Unless symmetry is what you test, split "
+            "each pair once. See report.inverses.",
+        )
+    if facts.found("reversed_pairs"):
+        shares = listed(
+            f"{count:,} of {totals[split]:,} in {shorten(split)}"
+            for split, count in facts.inferable.items()
+        )
+        yield Finding(
+            "reversed-pair",
+            "info",
+            f"Train has the reversed pair, under some relation, of held-out triples: {shares}. One "
+            f"is {item_name(_first(frames['reversed_pairs']))}. In a dense graph that is normal. "
+            f"See {place_of('reversed_pairs')}.",
+        )
+    if count := facts.found("shared_pairs"):
+        row = _first(frames["shared_pairs"])
+        yield Finding(
+            "shared-pair",
+            "info",
+            f"Splits share {counted(count, 'pair')} of nodes under different relations, such as "
+            f"{quoted(row['src'])} → {quoted(row['dst'])}. Those are different triples, and no "
+            "conflict. See report.shared_pairs.",
+        )
+
+
+def _repeats(rows: pd.DataFrame, verb: str, implied: pd.DataFrame, is_reversed: bool) -> str:
+    relation, other, split, triples, share = rows.iloc[0].tolist()
+    pairs = {frozenset(pair) for pair in rows.iloc[:, :2].to_numpy().tolist()}
+    wanted = {"relation": relation, "follows_from": other, "split": split, "reversed": is_reversed}
+    own = implied[(implied[list(wanted)] == pd.Series(wanted)).all(axis=1)]
+    example = f", such as {item_name(_first(own))}" if len(own) else ""
+    more = f" There are {len(pairs):,} such pairs of relations." * (len(pairs) > 1)
+    return (
+        f"{quoted(relation)} {verb} {quoted(other)}, so train gives away {triples:,} of its triples "
+        f"in {shorten(split)} ({share:.1%}){example}.{more}"
+    )
+
+
+def _times(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
+    def shares(frame: str, column: str) -> str:
+        sums = frames[frame].groupby("split", sort=False)[["rows", column]].sum()
+        return listed(
+            f"{count:,} of {rows:,} in {shorten(str(split))} ({count / rows:.1%})"
+            for split, rows, count in sums.itertuples()
+            if count
+        )
+
+    def example(check: AuditCheck) -> str:
+        row = _first(frames[check])
+        whose = f"user {quoted(row['user'])}" if check == "older_for_user" else "train"
+        return f"{item_name(row)} is from {row['time']}, and {whose} has a row from {row['train_time']}"
+
+    for_user = "older_for_user" in facts.more_checks
+    if facts.found("older_for_user"):
+        yield Finding(
+            "older-for-user",
+            "error",
+            "Held-out rows are older than a training row of the same user: "
+            f"{shares('times', 'older_for_user')}. For one, {example('older_for_user')}. The model "
+            "sees the user's future; hold out each user's latest rows. See report.users.",
+        )
+    if facts.found("older"):
+        fix = (
+            "Split at one time" if for_user else "Split at one time, or pass by= to check each user"
+        )
+        yield Finding(
+            "older-than-train",
+            "warning" if for_user else "error",
+            f"Held-out rows are older than the latest training row: {shares('times', 'older')}. "
+            f"For one, {example('older')}. {fix}. See {place_of('older')}.",
+        )
+    if facts.found("cold"):
+        rows, row = frames["cold_start"], _first(frames["cold"])
+        yield Finding(
+            "cold-start",
+            "info",
+            f"Train has never seen the user or the item of {shares('cold_start', 'cold')}: "
+            f"{counted(int(rows['new_users'].sum()), 'row')} with a new user and "
+            f"{rows['new_items'].sum():,} with a new item, such as {item_name(row)}. That is no "
+            f"leak, but score those rows apart. See {place_of('cold')}.",
         )

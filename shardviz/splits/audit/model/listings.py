@@ -4,19 +4,33 @@ Their roles: a split's own "items" (nodes or edges), its "negatives", the "messa
 may pass along, and the whole graph's "nodes" and "edges".
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from shardviz.checks import is_whole, whole
 from shardviz.errors import InputError
-from shardviz.io import open_rows
+from shardviz.ids import Share
+from shardviz.io import Rows, open_rows
+from shardviz.splits.audit.model.columns import (
+    AuditColumns,
+    Column,
+    audit_columns,
+    named_relation,
+    unnamed_relation,
+)
 from shardviz.splits.model import libraries
-from shardviz.splits.model.columns import ChosenColumns, holds_edges, with_columns
-from shardviz.splits.model.graph import NODE, EdgeType, is_edge_type, is_pairs, is_row
+from shardviz.splits.model.columns import (
+    ChosenColumns,
+    edge_table,
+    holds_edges,
+    node_table,
+    with_columns,
+)
+from shardviz.splits.model.graph import NODE, PLAIN_EDGE, EdgeType, is_edge_type, is_pairs, is_row
 from shardviz.splits.model.inputs import GraphReader, Listing, checked_node_type, is_table
 from shardviz.splits.model.rule import SPLITS
 
@@ -25,15 +39,87 @@ SPLIT_COLUMN, TYPE_COLUMN = "split", "type"
 LEAST_NUMERIC_MASK = 16  # fewer zeros and ones may well be ids
 REVERSE_PREFIX = "rev_"  # of the relations that PyG's ToUndirected adds
 
-# What an audit counts. Each is also the name of the frame that lists the offenders.
-AuditCheck = Literal["conflicts", "exposed", "false_negatives", "unassigned", "reversed"]
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AuditReader(GraphReader):
+    relation: Column | None = None  # False for none, where None looks for one
+    time: Column | None = None
+    by: Column | None = None
+
+    def _extras(self, rows: Rows) -> dict[str, str]:
+        """The columns of relations, times and users."""
+        given = {"time": self.time, "by": self.by}
+        found = {role: rows.find(name) for role, name in given.items() if name is not None}
+        if self.relation is False or self.column is not None:
+            return found
+        if self.relation is not None:
+            return {"relation": rows.find(self.relation), **found}
+        relation = named_relation(rows) or unnamed_relation(_without(rows, [found.get("time")]))
+        ends = [rows.find(end) for end in (self.src, self.dst) if end is not None]
+        return found if relation in (None, *ends) else {"relation": str(relation), **found}
+
+    def node_table(self, data: Any, name: str) -> Share:
+        if not is_table(data):
+            return super().node_table(data, name)
+        rows = open_rows(data)
+        extras = replace(self, relation=False)._extras(rows)
+        is_named = self.column is not None
+        ids = node_table(rows if is_named else _without(rows, extras.values()), self.column)
+        return audit_columns(data, rows, ids.names, extras, ids.guess)
+
+    def edge_table(self, data: Any, name: str) -> Share:
+        if self._are_bare_triples(data):
+            columns = data.T if hasattr(data, "shape") else zip(*data, strict=True)
+            data = dict(zip("012", columns, strict=True))
+            if self.relation is None:
+                return replace(self, relation=1).edge_table(data, name)
+        if not (is_table(data) or isinstance(data, Mapping)):
+            return super().edge_table(data, name)
+        rows = open_rows(data)
+        extras = self._extras(rows)
+        others = _without(rows, [extras.get("relation"), extras.get("time")])
+        ends = edge_table(others if self.src is None else rows, self.src, self.dst)
+        guess = ends.guess
+        if self.relation is None and extras.get("relation", "").isdecimal():
+            guess = (
+                f"Read triples, with the relation in column {extras['relation']} (counting from "
+                "0); relation= names another, or is False for none."
+            )
+        return audit_columns(data, rows, ends.names, extras, guess)
+
+    def _are_bare_triples(self, data: Any) -> bool:
+        """Tuples of three; or an N × 3 array, if `relation` says which column is the relation."""
+        if isinstance(data, np.ndarray | torch.Tensor):
+            return data.shape[1:] == (3,) and is_whole(self.relation)
+        if not isinstance(data, list | set | frozenset) or not data:
+            return False
+        is_sure = len(data) != 2 or self.relation is not None  # rather than two rows of ends
+        return all(
+            isinstance(row, tuple) and len(row) == 3 and (is_sure or isinstance(row[1], str))
+            for row in data
+        )
+
+    def untimed(self) -> Self:
+        """For the arguments that are no splits."""
+        return replace(self, time=None, by=None)
+
     def splits(self, data: Any) -> list[Listing]:
         if isinstance(data, list | tuple) and len(data) == 3 and all(map(_is_one_split, data)):
             data = dict(zip(SPLITS, data, strict=True))
+        listings = self._splits(data)
+        given = {"relation": self.relation, "time": self.time, "by": self.by}
+        for role, name in given.items():
+            for one in listings if name is not None and name is not False else ():
+                is_read = role in getattr(one.table, "extras", ())
+                if one.role == "items" and not is_read and one.table.count():
+                    needed = "a table of edges" if role == "relation" else "a table"
+                    raise InputError(
+                        f"{role}={name!r} names a column, but {one.split or 'the input'!r} is not "
+                        f"{needed}. Pass each split as a DataFrame or file that has the column."
+                    )
+        return listings
+
+    def _splits(self, data: Any) -> list[Listing]:
         if libraries.is_pyg(data):
             return self._masked_graph(data)
         if is_table(data):
@@ -47,7 +133,7 @@ class AuditReader(GraphReader):
         listings = [
             replace(listing, split=str(name))
             for name, items in data.items()
-            for listing in self._items(items, f"The split {name!r}") or self._items([], "")
+            for listing in self.items(items, f"The split {name!r}") or self.items([], "")
         ]
         _refuse_swapped_columns(listings)
         return listings
@@ -66,22 +152,32 @@ class AuditReader(GraphReader):
             return self.nodes({name: _counted_out(ids) for name, ids in data.items()})
         return self.nodes(_counted_out(data))
 
-    def _items(self, data: Any, name: str) -> list[Listing]:
+    def items(self, data: Any, name: str) -> list[Listing]:
+        """One split's nodes or edges."""
         if libraries.is_pyg(data):
             return self._link_split(data, name)
         if isinstance(data, Mapping) and not any(map(is_edge_type, data)):
-            typed = {checked_node_type(key): ids for key, ids in data.items()}
-            return [one for key, ids in typed.items() for one in self._node_items(ids, key, name)]
+            return self.node_items(data, name)
         if self._are_edges(data):
             return _as("items", self.edges(data, name))
-        return self._node_items(data, NODE, name)
+        return self.node_items(data, name)
+
+    def node_items(self, data: Any, name: str) -> list[Listing]:
+        """Ids, a mask or a table, or a dict of these by type."""
+        typed = (data if isinstance(data, Mapping) else {NODE: data}).items()
+        return [
+            one for key, ids in typed for one in self._node_items(ids, checked_node_type(key), name)
+        ]
 
     def _are_edges(self, data: Any) -> bool:
-        if isinstance(data, Mapping) or libraries.is_networkx(data):
+        if isinstance(data, Mapping) or libraries.is_networkx(data) or self._are_bare_triples(data):
             return True
         if is_table(data):
-            named = self.column or self.src or self.dst
-            return self.column is None if named else holds_edges(open_rows(data))
+            if any(name is not None for name in (self.column, self.src, self.dst)):
+                return self.column is None
+            rows = open_rows(data)
+            extras = self._extras(rows)
+            return "relation" in extras or holds_edges(_without(rows, [extras.get("time")]))
         if hasattr(data, "shape"):
             return len(data.shape) == 2 and not _is_mask(data)
         is_two_rows = isinstance(data, list | tuple) and len(data) == 2 and all(map(is_row, data))
@@ -124,6 +220,14 @@ class AuditReader(GraphReader):
         return listings
 
     def _link_split(self, data: Any, name: str) -> list[Listing]:
+        if (
+            "edge_type" in data
+            and not hasattr(data, "edge_types")
+            and "edge_label_index" not in data
+        ):  # a knowledge graph
+            head, tail = libraries.graph_edges(data)[PLAIN_EDGE]
+            triples = {"head": head, "relation": data["edge_type"], "tail": tail}
+            return _as("items", self.edges(triples, name))
         found: dict[str, dict[EdgeType, Any]] = {"items": {}, "negatives": {}}
         for edge_type, store in libraries.edge_stores(data).items():
             for role, edges in _supervision(store).items():
@@ -146,15 +250,21 @@ class AuditReader(GraphReader):
         """The table's columns are then its ids, its splits and, for nodes, perhaps their types."""
         rows = open_rows(data)
         keys = [rows.find(SPLIT_COLUMN)]
-        is_typed = TYPE_COLUMN in rows.columns
-        ids = rows.select(one for one in rows.columns if one not in (*keys, TYPE_COLUMN))
+        is_typed = TYPE_COLUMN in rows.columns and TYPE_COLUMN not in (self.relation, self.by)
+        ids = rows.select(one for one in rows.columns if one not in keys + [TYPE_COLUMN] * is_typed)
         if not ids.columns:
             raise InputError(f"{rows.name} has a column of splits, but none of ids. Add one.")
-        (listing,) = self._items(ids, "splits")
-        assert isinstance(listing.table, ChosenColumns)
+        (listing,) = self.items(ids, "splits")
+        assert isinstance(listing.table, AuditColumns)
         keys += [TYPE_COLUMN] * (is_typed and len(listing.types) == 1)
         table = with_columns(data, rows, [*listing.table.names, *keys], listing.guess)
-        return replace(listing, table=table)
+        ignored = (*listing.table.ignored, *[TYPE_COLUMN] * (is_typed and TYPE_COLUMN not in keys))
+        return replace(listing, table=replace(listing.table, **vars(table), ignored=ignored))
+
+
+def _without(rows: Rows, names: Iterable[str | None]) -> Rows:
+    left_out = set(names) - {None}
+    return rows.select(one for one in rows.columns if one not in left_out) if left_out else rows
 
 
 def _as(role: str, listings: list[Listing]) -> list[Listing]:
@@ -168,10 +278,17 @@ def _is_one_split(data: Any) -> bool:
 def _refuse_swapped_columns(listings: list[Listing]) -> None:
     """Ends that are taken by position would not meet, and so hide every leak."""
     ends = {
-        (one.types, one.relation, *map(str.lower, one.table.names))
+        (one.types, one.relation, *map(str.lower, one.table.names[:2]))
         for one in listings
         if isinstance(one.table, ChosenColumns) and len(one.types) == 2
     }
+    tables = (one.table for one in listings if isinstance(one.table, AuditColumns))
+    places = {name for table in tables if (name := table.extra("relation") or "").isdecimal()}
+    if len(places) > 1:
+        raise InputError(
+            f"The relation seems to be in column {' or '.join(sorted(places))}, by the split. "
+            "Say which with relation=."
+        )
     for types, relation, src, dst in sorted(ends):
         if src != dst and (types, relation, dst, src) in ends:
             raise InputError(

@@ -1,0 +1,89 @@
+"""The partition that `suggest` offers. METIS needs the whole graph in one process."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from shardviz.errors import InputError
+from shardviz.ids import Ids
+from shardviz.splits.model.graph import NODE
+from shardviz.splits.model.inputs import node_values
+from shardviz.splits.partition.on_rank.scoring import GraphPart
+
+MOST_EDGES = 50_000_000
+
+
+def require_metis(edges: int) -> Any:
+    if edges > MOST_EDGES:
+        raise InputError(
+            f"METIS holds the whole graph in one process, and {edges:,} edges are past the limit "
+            f"of {MOST_EDGES:,}. Partition it elsewhere, and pass the result as parts=."
+        )
+    try:
+        import pymetis
+    except ImportError:
+        raise InputError("suggest() needs METIS. Install it: pip install pymetis") from None
+    return pymetis
+
+
+def _listed_ids(parts: Any) -> dict[str, list[np.ndarray]]:
+    return {
+        one.types[0]: [batch.columns[0].spelled() for batch in one.batches()]
+        for one in node_values(parts, "parts")
+    }
+
+
+def metis_parts(
+    graph: Sequence[GraphPart], listed: Any, ranks: int, seed: int
+) -> pd.Series | dict[str, pd.Series]:
+    """Each node's rank, with few edges between ranks and as many training nodes on each.
+
+    The nodes are those of the partition `listed`, or if that is None, those that ranks have read.
+    """
+    from scipy import sparse
+
+    pymetis = require_metis(0)
+    given = {name: [one.ids[name] for one in graph] for name in graph[0].ids}
+    given = given if listed is None else _listed_ids(listed)
+    ids = {name: np.unique(np.concatenate(each)) for name, each in given.items() if each}
+    keys = {name: pd.Index(Ids.of(each, "ids").keys.numpy()) for name, each in ids.items()}
+    *starts, count = np.cumsum([0, *map(len, ids.values())]).tolist()
+    first = dict(zip(ids, starts, strict=True))
+
+    def places(columns: Sequence[tuple[str, np.ndarray]]) -> np.ndarray:
+        found = [keys[name].get_indexer(one) + first[name] for name, one in columns if len(one)]
+        return np.concatenate([np.empty(0, np.int64), *found])
+
+    edges: Sequence[Mapping] = [one.edges for one in graph]
+    src, dst = (
+        places([(name[2 * end], ends[end]) for one in edges for name, ends in one.items()])
+        for end in (0, 1)
+    )
+    src, dst = src[src != dst], dst[src != dst]
+    # An edge that is listed several times is that much worse to cut.
+    one_way = sparse.coo_array((np.ones(len(src), np.int64), (src, dst)), (count, count)).tocsr()
+    matrix = (one_way + one_way.T).tocsr()
+    weights = np.zeros(count, np.int64)
+    weights[places([pair for one in graph for pair in one.train.items()])] = 1
+    if weights.sum() < ranks:
+        raise InputError(
+            f"There are {weights.sum():,} training nodes, too few to balance on {ranks:,} ranks. "
+            "Ask about a smaller world_size."
+        )
+    _, owners = pymetis.part_graph(
+        ranks,
+        pymetis.CSRAdjacency(matrix.indptr, matrix.indices),
+        vweights=weights,
+        eweights=matrix.data,
+        options=pymetis.Options(seed=seed % 2**31),
+    )
+    owners = np.asarray(owners, np.int64)
+    typed = {
+        name: pd.Series(
+            owners[first[name] :][: len(each)], pd.Index(each, name="node"), name="rank"
+        )
+        for name, each in ids.items()
+    }
+    return typed[NODE] if list(typed) == [NODE] else typed

@@ -1,0 +1,156 @@
+"""The view of a partition."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardviz.display import (
+    Axis,
+    Block,
+    Control,
+    Entry,
+    Mark,
+    Panel,
+    Pick,
+    Points,
+    Section,
+    State,
+    View,
+    markup,
+    palette,
+    rank_bars,
+    traffic_map,
+)
+from shardviz.errors import InputError
+from shardviz.splits.partition.report import PartitionReport
+from shardviz.splits.report.findings import noun
+from shardviz.splits.view import graph
+from shardviz.splits.view.graph import MOST_NAMED, Node
+from shardviz.text import amount, counted, shorten
+
+
+class PartitionView(View[PartitionReport]):
+    title = "Partition"
+
+    def controls(self, state: State) -> Sequence[Control]:
+        fanout = ", ".join(map(str, self.report.facts.fanout))
+        return [Entry("fanout", "fan-out", fanout, placeholder="15, 10", reruns=True)]
+
+    def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
+        hops = re.findall(r"[^\s,\[\]]+", edits["fanout"])
+        if not all(re.fullmatch(r"-?[0-9]{1,9}", hop) for hop in hops):
+            raise InputError("Type the neighbours to sample at each hop, such as 15, 10.")
+        return {"fanout": list(map(int, hops))}
+
+    def blocks(self, state: State) -> Sequence[Block]:
+        rank = state["rank"]
+        return [
+            Section("", markup.marked(self._story(rank), colour=palette.BLUE), wide=True),
+            self._nodes(rank),
+            self._traffic(rank),
+            *self._remote(rank),
+            *self._graph(rank),
+        ]
+
+    def card(self) -> Sequence[Block]:
+        return [self._nodes(None), *self._remote(None)]
+
+    def rank_page(self, rank: int) -> Sequence[Block]:
+        return [Section(f"The graph on rank {rank}", markup.paragraph(self._story(rank)))]
+
+    def notable_ranks(self) -> Sequence[int]:
+        ranks = self.report.ranks
+        return (ranks["nodes"] + ranks["halo_nodes"]).nlargest(16).index.tolist()
+
+    def _story(self, rank: int) -> str:
+        nodes, edges, halo, train = self.report.ranks.iloc[:, 1:5].to_numpy()[rank].tolist()
+        batches = int(self.report.batches["batches"][rank])
+        return (
+            f"Rank {rank} owns {counted(nodes, 'node')} and holds the {counted(edges, 'edge')} into "
+            f"them, which start from {counted(halo, 'node')} of other ranks: its halo. It has "
+            f"{counted(train, 'training node')}, in {counted(batches, 'batch', 'batches')}."
+        )
+
+    def _nodes(self, rank: int | None) -> Panel:
+        ranks = self.report.ranks
+        series = {
+            "owned, training": ranks["train_nodes"].to_numpy(),
+            "owned, other": (ranks["nodes"] - ranks["train_nodes"]).to_numpy(),
+            "halo": ranks["halo_nodes"].to_numpy(),
+        }
+        hues = dict(zip(series, (palette.BLUE, palette.SKY, palette.PINK), strict=True))
+        shown = {name: one for name, one in series.items() if one.any() or name == "halo"}
+        return rank_bars(
+            "Nodes on each rank", shown, rank=rank, colours=hues, mean=False, wide=False
+        )
+
+    def _traffic(self, rank: int) -> Panel:
+        traffic, is_sampled = self.report.traffic, bool(self.report.facts.fanout)
+        return traffic_map(
+            "Nodes fetched while sampling" if is_sampled else "Halo nodes, by their owner",
+            *(
+                traffic[name].to_numpy()
+                for name in ("source", "target", "fetches" if is_sampled else "halo_nodes")
+            ),
+            ranks=self.ranks,
+            rank=rank,
+            unit="number",
+            note="From the owner to the rank that needs them.",
+        )
+
+    def _remote(self, rank: int | None) -> list[Block]:
+        ranks = self.report.ranks
+        if not self.report.facts.fanout:
+            edges = {"edges": ranks["edges"].to_numpy()}
+            return [rank_bars("Edges on each rank", edges, rank=rank, wide=False)]
+        shares = {"remote": ranks["remote_share"].fillna(0).to_numpy()}
+        y, hues = Axis(unit="percent", range=(0, 1.1)), {"remote": palette.PINK}
+        title = "Sampled nodes that are remote"
+        return [rank_bars(title, shares, rank=rank, colours=hues, y=y, mean=False, wide=False)]
+
+    @cached_property
+    def _drawn(self) -> tuple[list[tuple[Node, Node]], dict[Node, int], dict[Node, np.ndarray]]:
+        edges, owners = [], {}
+        for row in self.report.frames["edges"].to_numpy().tolist():
+            edges.append(((row[0], row[1]), (row[3], row[4])))
+            owners |= dict(zip(edges[-1], (row[2], row[5]), strict=True))
+        return edges, owners, graph.laid_out(edges)
+
+    def _graph(self, rank: int) -> list[Block]:
+        edges, owners, places = self._drawn
+        if not places:
+            return []
+        cut = [edge for edge in edges if owners[edge[0]] != owners[edge[1]]]
+        kept = [edge for edge in edges if owners[edge[0]] == owners[edge[1]]]
+        marks: list[Mark] = [graph.edge_lines(places, kept)] if kept else []
+        if cut:
+            marks.append(graph.edge_lines(places, cut, name="cut edge", colour=palette.ALERT))
+        groups: dict[tuple[int, str, str], list[Node]] = {}
+        for node, owner in owners.items():
+            if self.ranks <= len(palette.SERIES):
+                key = owner, f"rank {owner}", palette.colour(owner)
+            else:
+                key = (
+                    (1, f"rank {rank}", palette.BLUE)
+                    if owner == rank
+                    else (0, "other ranks", palette.MUTED)
+                )
+            groups.setdefault(key, []).append(node)
+        for (_, name, colour), nodes in sorted(groups.items()):
+            x, y = np.array([places[node] for node in nodes]).T
+            hover = [
+                f"{noun(one[0])} {shorten(one[1])}\nowned by rank {owners[one]}" for one in nodes
+            ]
+            size = 10 if owners[nodes[0]] == rank else 7
+            pick = Pick("rank", [owners[node] for node in nodes])
+            marks.append(Points(x, y, name=name, colour=colour, size=size, hover=hover, pick=pick))
+        total = self.report.facts.edges
+        note = (
+            f"{counted(len(places), 'node')} and {amount(len(edges))} of {counted(total, 'edge')}, "
+            f"by owner. The nodes of rank {rank} are larger."
+        )
+        named = list(places) if len(places) <= MOST_NAMED else []
+        return [graph.panel(len(edges) == total, places, marks, named, note)]
