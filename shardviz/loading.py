@@ -15,6 +15,7 @@ KINDS = {
     "axes-tiles": "shardviz.axes.report:Tiles",
     "buckets": "shardviz.buckets.report:BucketReport",
     "audit": "shardviz.splits.audit.report:AuditReport",
+    "partition": "shardviz.splits.partition.report:PartitionReport",
     "splits": "shardviz.splits.report:SplitReport",
     "checkup": "shardviz.cli.doctor.checkup:Checkup",
     "cluster": "shardviz.runtime.driver.status:Status",

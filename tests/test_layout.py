@@ -12,7 +12,7 @@ STAGES = {"model", "on_rank", "analysis.py", "report", "view"}
 OWN_FOLDERS = {
     "axes": {"notation", "ops", "strategies"},
     "buckets": {"kernels", "suggestions"},
-    "splits": {"kernels", "audit"},
+    "splits": {"kernels", "audit", "partition"},
     "programs": {"jax", "torch"},
 }
 TREES = {

@@ -27,7 +27,7 @@ Exit status:
 @click.group(
     cls=Commands,
     commands=[
-        *(axes.command, buckets.command, splits.command, splits.audit),
+        *(axes.command, buckets.command, splits.command, splits.audit, splits.partition),
         *(program.command, show.command, demo.command, doctor),
     ],
     epilog=EXAMPLES,

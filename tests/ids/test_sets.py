@@ -1,8 +1,10 @@
+import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardviz.ids.sets import LEAST_PENDING, DistinctBuffer, distinct
+from shardviz.ids.sets import LEAST_PENDING, DistinctBuffer, distinct, distinct_rows, order
 
 INT64 = st.integers(-(2**63), 2**63 - 1)
 PART = st.lists(st.integers(-9, 9)) | st.lists(INT64) | st.lists(INT64).map(sorted)
@@ -31,3 +33,13 @@ def test_a_buffer_is_a_sorted_set_of_rows_under_each_key(parts):
         found = torch.stack(buffer.columns()[key], dim=1).tolist()
         assert list(map(tuple, found)) == sorted(wanted[key])
     assert list(buffer.take()) == list(wanted) and not list(buffer)
+
+
+@pytest.mark.parametrize("bits", [(3,), (40,), (64,), (2, 9), (30, 1, 30), (64, 3, 64)])
+def test_many_rows_are_ordered_by_their_digits(bits):
+    random = np.random.default_rng(0)
+    columns = [random.choice(random.integers(-(2 ** (n - 1)), 2 ** (n - 1), 30), 5000) for n in bits]
+    tensors = [torch.from_numpy(column) for column in columns]
+    assert order(*tensors).tolist() == np.lexsort(columns[::-1]).tolist()
+    found = torch.stack(distinct_rows(*tensors))
+    assert found.tolist() == np.unique(columns, axis=1).tolist()

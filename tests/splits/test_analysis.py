@@ -172,3 +172,47 @@ def test_more_nodes_than_an_owner_takes_in_one_round():
 def test_bad_input_is_refused(options, complaint):
     with pytest.raises(sv.InputError, match=complaint):
         analyze(**{"edges": [(0, 1)], **options})
+
+
+def test_the_anchors_of_int32_edges_are_hashed_as_int64():
+    edges = torch.arange(2000).view(2, -1)
+    wanted = reference.by_node(reference.gigl(edges.flatten()))
+    parts = sv.splits.split_edges(edges.int())
+    assert reference.by_node(parts) == wanted and parts[0].dtype == torch.int32
+    assert membership(analyze(edges.int())) == wanted
+    assert codes(analyze(edges, dtype="int32")) == ["dtype-ignored"]
+
+
+@pytest.mark.parametrize("deal", ["slices", "dst"])
+def test_anchors_that_gigl_would_drop(deal):
+    sources = torch.tensor([5, 6, 7, 2**40]).repeat_interleave(torch.tensor([256, 255, 257, 512]))
+    edges = torch.stack([sources, torch.arange(len(sources))])
+    report = analyze(edges, anchor="src", deal=deal)
+    assert f"5 and {2**40}" in message(report, "gigl-drops-anchor") and report.node_count == 4
+    assert report.frames["occurrences"]["count"].tolist() == [256, 255, 257, 512]
+    assert "gigl-drops-anchor" not in codes(report.rerun(method="stable"))
+
+
+def test_batches_count_the_nodes_that_a_rank_owns_and_not_its_halo():
+    edges = torch.cartesian_prod(torch.arange(100), torch.arange(100)).T
+    owner = (torch.arange(100) >= 90).long()
+    report = analyze(edges, partition=owner, val=0, test=0, world_size=2, batch_size=16)
+    assert "train: 6 batches on rank 0, 1 on rank 1" in message(report, "uneven-batches")
+
+
+def test_a_class_total_counts_a_leaked_node_once():
+    report = sv.splits.audit({"train": [0, 1], "test": [1, 2]}, labels=[7, 7, 7])
+    assert report.frames["class_totals"]["nodes"].tolist() == [3]
+    assert report._make_view().blocks({"rank": 0})[-1].marks[-1].text == ["3"]
+
+
+@pytest.mark.parametrize("method", ["sorted", "gigl"])
+def test_a_world_whose_ranks_are_split_together(method):
+    edges = torch.randint(900, (2, 6000), generator=torch.Generator().manual_seed(0))
+    report = analyze(edges, method=method, deal="dst", world_size=300)
+    shared = reference.by_node(reference.gigl(edges.unique()))
+    for rank in (0, 150, 299):
+        nodes = edges[:, edges[1] % 300 == rank].unique().tolist()
+        wanted = reference.sorted_splits(nodes) if method == "sorted" else shared
+        rows = report.members[report.members["rank"] == rank]
+        assert rows[["node", "split"]].to_numpy().tolist() == [[one, wanted[one]] for one in nodes]

@@ -7,6 +7,7 @@ import pytest
 
 import shardviz as sv
 from shardviz.display import Lines, Panel
+from shardviz.splits.view import graph
 from tests.splits import reference
 from tests.splits.helpers import identity
 
@@ -156,3 +157,17 @@ def test_an_audits_view_follows_the_direction(opened):
 def test_a_ranks_page_names_its_conflicts(leaky):
     count = sum(2 in ranks for ranks in leaky.conflicts["ranks"])
     assert f"disagrees on {count}." in leaky._make_view().rank_page(2)[1].body
+
+
+def test_no_dot_covers_a_label():
+    nodes = [("node", str(1000 + index)) for index in range(24)]
+    places = graph.laid_out([(a, b) for a in nodes[:3] for b in nodes[3:]])
+    dots = np.array(list(places.values())) * graph.PIXELS
+    for _, place, _ in graph.label_places(places, nodes):
+        assert (abs(dots - place * graph.PIXELS) > [14 + 5, 7 + 5]).any(axis=1).all()
+
+
+def test_a_look_up_gives_a_count():
+    view = sv.splits.analyze([(1, 2), (1, 3), (4, 1), (5, 6)])._make_view()
+    found = view.blocks({"rank": 0, "node": "1"})[0]
+    assert "comes up 3 times" in found.body and "3 of 4 ranks" in found.body
