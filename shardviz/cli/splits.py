@@ -89,7 +89,7 @@ def _arguments(given: dict[str, Any], files: options.Opener) -> dict[str, Any]:
 @click.option("--method", help="gigl, sorted or stable.  [default: gigl]")
 @click.option("--seed", type=int, help="Of the stable method.  [default: 0]")
 @click.option("--anchor", help="Which ends are split: both, src or dst.  [default: both]")
-@click.option("--dtype", help="int32 or int64, as the training job holds its ids.")
+@click.option("--dtype", help="int32 or int64, as the training job holds its --nodes.")
 @click.option("--deal", help="Which rank gets a row: slices, src or dst.")
 @_input("--partition", "A table of each node and its rank.")
 @click.option("--write", type=Target(file_okay=False), help="Write each node's split as Parquet.")

@@ -151,7 +151,11 @@ class Report(Generic[Facts]):
     def to_json(self) -> str:
         """Everything in the report, as JSON text."""
         frames = {
-            name: json.loads(frame.to_json(orient="records", double_precision=15))
+            name: json.loads(
+                frame.to_json(
+                    orient="records", double_precision=15, date_format="iso", date_unit="us"
+                )
+            )
             for name, frame in self._frames.items()
         }
         return json.dumps({**self._manifest(), "frames": frames})

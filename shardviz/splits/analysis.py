@@ -68,7 +68,7 @@ def analyze(
         val, test, method, hash, seed: as in `split_nodes`.
         anchor, supervision: as in `split_edges`.
         src, dst, column: the columns that hold edges' ends, or nodes.
-        dtype: "int32" or "int64", if the training job holds its ids otherwise than the input.
+        dtype: "int32" or "int64", if the training job holds its `nodes` otherwise than the input.
         labels: each node's class: an array by id, a dict or Series, a table of two columns, a dict
             of these by type, or the name of a graph's node attribute. PyG's `y` is the default.
         deal: who gets a row: "slices" by row number, or the rank of its "src" or "dst" node.

@@ -38,7 +38,9 @@ def test_a_buffer_is_a_sorted_set_of_rows_under_each_key(parts):
 @pytest.mark.parametrize("bits", [(3,), (40,), (64,), (2, 9), (30, 1, 30), (64, 3, 64)])
 def test_many_rows_are_ordered_by_their_digits(bits):
     random = np.random.default_rng(0)
-    columns = [random.choice(random.integers(-(2 ** (n - 1)), 2 ** (n - 1), 30), 5000) for n in bits]
+    columns = [
+        random.choice(random.integers(-(2 ** (n - 1)), 2 ** (n - 1), 30), 5000) for n in bits
+    ]
     tensors = [torch.from_numpy(column) for column in columns]
     assert order(*tensors).tolist() == np.lexsort(columns[::-1]).tolist()
     found = torch.stack(distinct_rows(*tensors))

@@ -188,7 +188,8 @@ def test_each_users_latest_row_is_no_leak_for_that_user(tmp_path):
     assert report.frames["cold"]["dst"].tolist() == [3]
     assert report.rerun(by=None).headline.startswith("Leak: 1 of 2 held-out rows (50.0%) is older")
     loaded = sv.load(report.save(tmp_path / "audit.shardviz"))
-    assert loaded.times.equals(report.times) and loaded.figure().data and loaded.to_json()
+    assert loaded.times.equals(report.times) and loaded.figure().data
+    assert '"first": "2024-01-01T00:00:00' in loaded.to_json()
 
 
 def test_nodes_have_times_and_groups_too():

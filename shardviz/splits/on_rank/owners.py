@@ -72,7 +72,7 @@ class Owners:
             yield KeyGroups([column[rows] for column in columns], arrived_tags[rows])
 
 
-class Route:
+class RowExchange:
     """Sends each row to a rank of the group, and brings back answers. It is made on every rank."""
 
     def __init__(self, targets: Tensor, group: Group) -> None:
@@ -82,7 +82,7 @@ class Route:
         self._received: list[int] | None = None
 
     @classmethod
-    def by_key(cls, keys: Tensor, group: Group) -> Route:
+    def by_key(cls, keys: Tensor, group: Group) -> RowExchange:
         """To a rank that depends on the int64 key alone."""
         return cls(mix(keys) % rank_and_size(group)[1], group)
 

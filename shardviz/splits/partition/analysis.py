@@ -36,7 +36,7 @@ def analyze_partition(
     >>> edges, communities = sv.datasets.community_graph()
     >>> spread = sv.splits.analyze_partition(edges, "modulo", world_size=8)
     >>> spread.compare(spread.rerun(parts=communities)).headline
-    'The edge cut goes from 87.5% to 6.0%'
+    'The edge cut goes from 87.5% to 6.4%'
 
     Args:
         edges: as in `analyze`. An edge that is listed twice counts twice.

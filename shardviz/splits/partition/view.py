@@ -69,8 +69,8 @@ class PartitionView(View[PartitionReport]):
         nodes, edges, halo, train = self.report.ranks.iloc[:, 1:5].to_numpy()[rank].tolist()
         batches = int(self.report.batches["batches"][rank])
         return (
-            f"Rank {rank} owns {counted(nodes, 'node')} and holds the {counted(edges, 'edge')} into "
-            f"them, which start from {counted(halo, 'node')} of other ranks: its halo. It has "
+            f"Rank {rank} owns {counted(nodes, 'node')} and holds the {counted(edges, 'edge')} "
+            f"into them, which start from {counted(halo, 'node')} of other ranks: its halo. It has "
             f"{counted(train, 'training node')}, in {counted(batches, 'batch', 'batches')}."
         )
 

@@ -128,7 +128,8 @@ class AuditReading(ShareReading):
     def _keep_rows(
         self, listing: Listing, item_type: ItemType, named: dict[str, Ids], keys: dict[str, Tensor]
     ) -> None:
-        assert isinstance(table := listing.table, AuditColumns)
+        table = listing.table
+        assert isinstance(table, AuditColumns)
         if "by" in named:
             keys["by"], self._by_ends[item_type] = self._keys(named["by"], BY), table.by_end
         if "time" in named:

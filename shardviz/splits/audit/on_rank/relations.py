@@ -56,13 +56,13 @@ class RelationOverlaps:
             chosen = (masks >> split) & 1 if split < len(self._totals) - 1 else masks
             totals += codes[where(chosen != 0)].bincount(minlength=len(totals))
         is_first = run_starts(pairs >> 1)
-        is_alone = is_first & is_first.roll(-1)  # between its nodes, so it repeats nothing
-        rows = where(~is_alone & (masks != 0))
+        is_alone = is_first & is_first.roll(-1)  # between its nodes, so only a loop repeats
+        rows = where((~is_alone | (low == high)) & (masks != 0))
         kept = [low[rows], high[rows], codes[rows].long(), pairs[rows] + self._pairs, masks[rows]]
         self._kept.append(kept)
         self._pairs += int(pairs[-1]) // 2 * 2 + 2 if len(pairs) else 0
 
-    def _repeats(self, codes: Tensor, pairs: Tensor) -> list[Tensor]:
+    def _repeats(self, codes: Tensor, pairs: Tensor, turns: Tensor) -> list[Tensor]:
         """On every rank: (relation, other, 1 if reversed), ascending, over all the splits."""
         from scipy import sparse
 
@@ -73,7 +73,8 @@ class RelationOverlaps:
         has = sparse.csr_array((ones, (rows, columns)), shape)
         found = []
         for is_inverse in (0, 1):
-            mine = (has.T @ sparse.csr_array((ones, (rows ^ is_inverse, columns)), shape)).tocoo()
+            turned = rows ^ (turns.cpu().numpy() & is_inverse)
+            mine = (has.T @ sparse.csr_array((ones, (turned, columns)), shape)).tocoo()
             parts = all_gather([mine.data, mine.row, mine.col], self._reading.group)
             data, *places = (np.concatenate(part) for part in zip(*parts, strict=True))
             common = sparse.coo_array((data, places), (count, count)).tocsr().tocoo()
@@ -89,8 +90,9 @@ class RelationOverlaps:
         reading, group = self._reading, self._reading.group
         self._totals = all_reduce(self._totals, group=group)
         low, high, codes, pairs, masks = map(torch.cat, zip(*self._kept, strict=True))
-        # Between two types of node, no pair has a reverse, and so no relation an inverse.
-        relation, other, is_inverse = self._repeats(codes, pairs)
+        # A loop is its own reverse. Between two types of node, no triple has the reversed pair.
+        turns = ((low != high) | (self._type[0] != self._type[2])).long()
+        relation, other, is_inverse = self._repeats(codes, pairs, turns)
         train, count = training_split(reading.splits), len(self.keys)
         trained = distinct((pairs * count + codes)[(masks >> train) & 1 == 1])
         bits = torch.arange(len(reading.splits), device=masks.device)
@@ -99,7 +101,8 @@ class RelationOverlaps:
         starts = torch.searchsorted(relation, codes[triple])
         lengths = torch.searchsorted(relation, codes[triple], right=True) - starts
         entry, held = ranges(starts, lengths), torch.repeat_interleave(lengths)
-        follows = find(trained, (pairs[triple[held]] ^ is_inverse[entry]) * count + other[entry])[1]
+        wanted = pairs[triple[held]] ^ (turns[triple[held]] & is_inverse[entry])
+        follows = find(trained, wanted * count + other[entry])[1]
         entry, held = entry[follows], held[follows]
         counts = (entry * len(bits) + split[held]).bincount(minlength=len(relation) * len(bits))
 

@@ -11,7 +11,7 @@ from shardviz.collectives.groups import Group
 from shardviz.ids.sets import find, joined, order, sums_by_key, where
 from shardviz.splits.audit.model import AuditCheck, training_split
 from shardviz.splits.audit.on_rank.reading import BY, RELATION, AuditReading, ItemType
-from shardviz.splits.on_rank.owners import MOST_LISTED, Route
+from shardviz.splits.on_rank.owners import MOST_LISTED, RowExchange
 
 BINS = 60
 COUNTS = ("rows", "older", "older_for_user", "new_users", "new_items", "cold")
@@ -37,14 +37,14 @@ class LastSeen:
     def __init__(self, keys: Tensor, times: Tensor, group: Group) -> None:
         self._group = group
         keys, times = sums_by_key(keys, times, "amax")
-        arrived = Route.by_key(keys, group).send(keys, times)
+        arrived = RowExchange.by_key(keys, group).send(keys, times)
         self._keys, times = sums_by_key(*arrived, how="amax")  # type: ignore[misc]
         self._times = torch.cat([times, times.new_zeros(1)])  # a place for what is not found
 
     def ask(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """On every rank: whether train has each key, and when it last does."""
         wanted, places = keys.unique(return_inverse=True)
-        route = Route.by_key(wanted, self._group)
+        route = RowExchange.by_key(wanted, self._group)
         at, found = find(self._keys, *route.send(wanted))
         return route.answer(found.byte()).bool()[places], route.answer(self._times[at])[places]
 
@@ -156,7 +156,7 @@ class TimedRows:
             chosen = split == index
             keys, rows = sums_by_key(user[chosen], torch.ones_like(user[chosen]))
             early = sums_by_key(user[chosen], older[chosen])[1]
-            keys, *sums = Route.by_key(keys, self._group).send(keys, rows, early)
+            keys, *sums = RowExchange.by_key(keys, self._group).send(keys, rows, early)
             (users, rows), (_, early) = (sums_by_key(keys, column) for column in sums)
             parts.append([users, torch.full_like(users, index), rows, early])
             counts.append([len(users), int(early.count_nonzero())])

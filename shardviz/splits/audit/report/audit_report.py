@@ -155,18 +155,19 @@ class AuditReport(Report[AuditFacts]):
                 sum(map(self.totals.__getitem__, self.facts.held_out)), "held-out triple"
             )
             verb = "follows" if count == 1 else "follow"
-            return f"Leak: {count:,} of {held_out} {verb} from an inverse or duplicate relation in train"
+            cause = "an inverse or duplicate relation in train"
+            return f"Leak: {count:,} of {held_out} {verb} from {cause}"
         for_user = "older_for_user" in self.facts.more_checks
+        older = "older than a training row" + " of the same user" * for_user
         if count := self.facts.found("older_for_user" if for_user else "older"):
             rows = held_out_rows(self.facts, self.frames)
             return (
                 f"Leak: {count:,} of {counted(rows, 'held-out row')} ({count / rows:.1%}) "
-                f"{'is' if count == 1 else 'are'} older than a training row"
-                + " of the same user"
-                * for_user
+                f"{'is' if count == 1 else 'are'} {older}"
             )
         sizes = listed((f"{count:,} {shorten(name)}" for name, count in self.totals.items()), 4)
-        return f"Each of {counted(total, item)} is in one split ({sizes})"
+        in_order = f", and no held-out row is {older}" if self.facts.time_kind else ""
+        return f"Each of {counted(total, item)} is in one split ({sizes}){in_order}"
 
     def _findings(self) -> Iterable[Finding]:
         return audit_findings(self.facts, self.frames)

@@ -31,9 +31,8 @@ class AuditFacts:
     inferable: dict[str, int] = field(default_factory=dict)  # by held-out split
     time_kind: str = ""  # what the times are, if there are any
     is_two_sided: bool = False  # whether sources and destinations were taken as two types
-    users: dict[str, tuple[int, int]] = field(
-        default_factory=dict
-    )  # by split: all, with older rows
+    # By held-out split: its users, and those of them who have older rows.
+    users: dict[str, tuple[int, int]] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)  # columns of the splits that were not read
 
     @property

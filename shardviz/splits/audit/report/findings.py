@@ -75,11 +75,11 @@ def held_out_rows(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> int:
 
 def _assumptions(facts: AuditFacts) -> Iterator[Finding]:
     if facts.ignored:
-        hints = []
+        hints, which = [], "one" if len(facts.ignored) > 1 else "it"
         if facts.item == "edge":
-            hints.append("If one holds relations, name it with relation=.")
+            hints.append(f"If {which} holds relations, name it with relation=.")
         if not facts.time_kind:
-            hints.append("If one holds times, check their order with time= and by=.")
+            hints.append(f"If {which} holds times, check their order with time= and by=.")
         names = listed(map(quoted, facts.ignored), 8)
         were = f"columns {names} were" if len(facts.ignored) > 1 else f"column {names} was"
         yield Finding("columns-ignored", "info", " ".join([f"The {were} not read.", *hints]))
@@ -227,8 +227,8 @@ def _repeats(rows: pd.DataFrame, verb: str, implied: pd.DataFrame, is_reversed: 
     example = f", such as {item_name(_first(own))}" if len(own) else ""
     more = f" There are {len(pairs):,} such pairs of relations." * (len(pairs) > 1)
     return (
-        f"{quoted(relation)} {verb} {quoted(other)}, so train gives away {triples:,} of its triples "
-        f"in {shorten(split)} ({share:.1%}){example}.{more}"
+        f"{quoted(relation)} {verb} {quoted(other)}, so train gives away {triples:,} of its "
+        f"triples in {shorten(split)} ({share:.1%}){example}.{more}"
     )
 
 
@@ -244,7 +244,8 @@ def _times(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Iterator[Fi
     def example(check: AuditCheck) -> str:
         row = _first(frames[check])
         whose = f"user {quoted(row['user'])}" if check == "older_for_user" else "train"
-        return f"{item_name(row)} is from {row['time']}, and {whose} has a row from {row['train_time']}"
+        later = f"{whose} has a row from {row['train_time']}"
+        return f"{item_name(row)} is from {row['time']}, and {later}"
 
     for_user = "older_for_user" in facts.more_checks
     if facts.found("older_for_user"):
@@ -270,8 +271,8 @@ def _times(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Iterator[Fi
         yield Finding(
             "cold-start",
             "info",
-            f"Train has never seen the user or the item of {shares('cold_start', 'cold')}: "
-            f"{counted(int(rows['new_users'].sum()), 'row')} with a new user and "
-            f"{rows['new_items'].sum():,} with a new item, such as {item_name(row)}. That is no "
-            f"leak, but score those rows apart. See {place_of('cold')}.",
+            "Held-out rows have a user or an item that train has never seen: "
+            f"{shares('cold_start', 'cold')}, such as {item_name(row)}. The user is new in "
+            f"{rows['new_users'].sum():,}, and the item in {rows['new_items'].sum():,}. That is no "
+            "leak, but score those rows apart. See report.cold_start.",
         )

@@ -114,8 +114,9 @@ class PartitionReading(ShareReading):
             for column in book[name]:
                 checksum.update(column.contiguous().numpy())
         terms = (
-            f"(parts {checksum.hexdigest()} of {self.partition.world_size}, fanout={options.fanout}, "
-            f"undirected={options.undirected}, batch_size={options.batch_size}, seed={options.seed})"
+            f"(parts {checksum.hexdigest()} of {self.partition.world_size}, "
+            f"fanout={options.fanout}, undirected={options.undirected}, "
+            f"batch_size={options.batch_size}, seed={options.seed})"
         )
         mine = terms, self.has_train, list(self._edges), self._skew
         everyones, trains, edge_types, skews = zip(*all_gather(mine, self.group), strict=True)

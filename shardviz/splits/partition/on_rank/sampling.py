@@ -14,7 +14,7 @@ from shardviz.collectives import all_reduce, rank_and_size
 from shardviz.ids.sets import joined, order, ranges, run_starts, where
 from shardviz.splits.model.graph import EdgeType
 from shardviz.splits.model.hashing import mix
-from shardviz.splits.on_rank.owners import Route
+from shardviz.splits.on_rank.owners import RowExchange
 from shardviz.splits.partition.model import EVERY_NEIGHBOUR
 from shardviz.splits.partition.on_rank.reading import PartitionReading
 
@@ -58,7 +58,7 @@ class NeighbourSampler:
             self._keep(name, src, dst)
 
     def _keep(self, name: EdgeType, src: Tensor, dst: Tensor) -> None:
-        src, dst = Route.by_key(dst, self._group).send(src, dst)
+        src, dst = RowExchange.by_key(dst, self._group).send(src, dst)
         rows = order(dst, src)
         self._edges.append((name, src[rows], dst[rows]))
 
@@ -78,7 +78,7 @@ class NeighbourSampler:
             for index, (name, keys) in enumerate(train.items())
         ]
         columns = [joined([part[at] for part in parts], device) for at in range(4)]
-        keys, types, ranks, luck = Route(columns[2] % size, self._group).send(*columns)
+        keys, types, ranks, luck = RowExchange(columns[2] % size, self._group).send(*columns)
         rows = order(ranks, luck)
         ranks = ranks[rows]
         places = torch.arange(len(rows), device=device) - torch.searchsorted(ranks, ranks)
@@ -108,7 +108,10 @@ class NeighbourSampler:
 
     def _visit(self, visited: list[Tensor], nodes: Tensor, batches: Tensor) -> list[Tensor]:
         """Add nodes to those that their keepers have `visited`, and give the new ones."""
-        arrived, known = Route.by_key(nodes, self._group).send(nodes, batches), len(visited[0])
+        arrived, known = (
+            RowExchange.by_key(nodes, self._group).send(nodes, batches),
+            len(visited[0]),
+        )
         both = [torch.cat(pair) for pair in zip(visited, arrived, strict=True)]
         rows = order(*both)
         firsts = rows[run_starts(*(column[rows] for column in both))]

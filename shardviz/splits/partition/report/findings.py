@@ -109,7 +109,7 @@ def compare_partitions(
         for name, was in setups[0].items()
         if was != setups[1][name]
     ]
-    message = f"Beside the owners, the reports differ in {listed(unlike, 6)}, which moves these figures too."
+    message = f"The reports also differ in {listed(unlike, 6)}, which moves these figures too."
     findings = [Finding("unlike-partitions", "info", message)] if unlike else []
     return Comparison(
         headline, tables, origin, findings=findings, title="What crosses ranks", unit="percent"

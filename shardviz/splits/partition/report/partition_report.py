@@ -46,12 +46,12 @@ class PartitionReport(Report[PartitionFacts]):
 
     @property
     def ranks(self) -> pd.DataFrame:
-        """[rank, nodes, edges, halo_nodes, train_nodes, remote_share]; the last needs a `fanout`."""
+        """[rank, nodes, edges, halo_nodes, train_nodes, remote_share]; sampling gives the last."""
         return self._frames["ranks"]
 
     @property
     def batches(self) -> pd.DataFrame:
-        """[rank, batches, sampled_batches, sampled_nodes, remote_nodes]: of an epoch, and sampled."""
+        """[rank, batches, sampled_batches, sampled_nodes, remote_nodes], for one epoch."""
         return self._frames["batches"]
 
     @property
@@ -82,9 +82,8 @@ class PartitionReport(Report[PartitionFacts]):
     def _headline(self) -> str:
         facts, ranks = self.facts, counted(len(self.ranks), "rank")
         text = (
-            f"The edge cut is {self.edge_cut:.1%}: {facts.cut_edges:,} of "
-            f"{counted(facts.edges, 'edge')} on {ranks} {'has' if facts.cut_edges == 1 else 'have'} "
-            "ends with different owners"
+            f"The edge cut on {ranks} is {self.edge_cut:.1%} ({facts.cut_edges:,} of "
+            f"{counted(facts.edges, 'edge')})"
         )
         share = self.remote_share
         return text if share is None else f"{text}, and {share:.0%} of sampled nodes are remote"
