@@ -20,6 +20,7 @@ KINDS = {
     "checkup": "shardviz.cli.doctor.checkup:Checkup",
     "cluster": "shardviz.runtime.driver.status:Status",
     "comparison": "shardviz.report:Comparison",
+    "estimate": "shardviz.programs.report.estimate.estimate_report:Estimate",
     "program": "shardviz.programs.report:ProgramReport",
 }
 

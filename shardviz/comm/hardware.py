@@ -12,7 +12,7 @@ from shardviz import checks
 from shardviz.comm.kinds import Kind
 from shardviz.comm.measuring import RunningRanks, Timing, measure
 from shardviz.comm.nccl_tests import read_timings
-from shardviz.comm.routes import Route, Spread, switched_route, torus_route
+from shardviz.comm.routes import LinkLoad, Spread, switched_route, torus_route
 from shardviz.errors import InputError, unknown
 from shardviz.text import byte_size, counted
 
@@ -200,11 +200,11 @@ class Hardware:
             route = switched_route(kind, spread, tile_bytes)
         return self._latency(route) + self._transfer(kind, spread, route)
 
-    def _latency(self, route: Route) -> float:
+    def _latency(self, route: LinkLoad) -> float:
         hops = route.link_hops * self.link_latency + route.network_hops * self.network_latency
         return self.call_latency + hops
 
-    def _transfer(self, kind: str, spread: Spread, route: Route) -> float:
+    def _transfer(self, kind: str, spread: Spread, route: LinkLoad) -> float:
         inside = route.link_bytes / (self.link_bandwidth * self.link_efficiency)
         between = route.network_bytes / (self.network_bandwidth * self.network_efficiency)
         if kind == Kind.ALL_REDUCE and spread.hosts == 1 and spread.size >= _SHARP_RANKS:

@@ -74,7 +74,13 @@ class MlirReader:
         ]
         results = [getattr(info, "value", "") or f"result[{i}]" for i, info in enumerate(infos)]
         self._numbers.clear()
-        return Snapshot(meshes, self._tensors, blocks, entry, arguments, results, {})
+        donated = frozenset(
+            index
+            for index in range(len(arguments))
+            for name in ("tf.aliasing_output", "jax.buffer_donor")
+            if _of_signature(main, "arg_attrs", index, name) is not None
+        )
+        return Snapshot(meshes, self._tensors, blocks, entry, arguments, results, {}, donated)
 
     def tensor(self, value: Any) -> Tensor:
         return Tensor(*self._type(value.type), self._layout_of(value))

@@ -10,6 +10,7 @@ from shardviz.programs.jax.module import Module
 from shardviz.programs.jax.process import JaxlibCrash, JaxlibProcess
 from shardviz.programs.jax.sites import SourceLines
 from shardviz.programs.jax.snapshot import ShardedTensors, Snapshot
+from shardviz.programs.jax.timeline import timeline_of
 from shardviz.programs.jax.traversal import Traversal
 from shardviz.programs.jax.xla import beside, compiled_collectives
 from shardviz.programs.model.program import Parameter, Program
@@ -98,4 +99,5 @@ def program_of(module: Module, for_host: str | bytes | None, timeout: float | No
         platform=platform,
         jaxlib=internals.jaxlib_version(),
         tables=tables,
+        timelines=[timeline_of(snapshot, tensors, sources, collectives)],
     )

@@ -116,6 +116,7 @@ class Snapshot(NamedTuple):
     argument_names: list[str]
     result_names: list[str]
     transfers: dict[int, list[Transfer]]
+    donated: frozenset[int] = frozenset()  # the arguments whose memory the function may reuse
 
 
 @cache

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from shardviz.comm.group import Groups
 from shardviz.programs.model.lines import Line
+from shardviz.programs.model.timeline import Timeline
 from shardviz.report import Finding
 
 Phase = Literal["setup", "forward", "backward", "optimizer"]
@@ -131,6 +132,7 @@ class Program:
     platform: str | None = None  # that JAX lowered it for
     jaxlib: str | None = None  # the version that ran Shardy's passes
     tables: Mapping[str, Any] = field(default_factory=dict)  # further DataFrames, by name
+    timelines: Sequence[Timeline] = ()  # for estimates: one for each rank that was traced
 
 
 def axes_name(axes: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from shardviz.programs.model.lines import Line, label
 from shardviz.programs.model.program import Collective, Parameter, Program, axes_name
+from shardviz.programs.report.timeline_frames import timeline_frames
 
 _PLACE = ["file", "line", "code", "function", "argument", "where"]
 _COLLECTIVE = ["axes", "group_size", "count", "phase", "implicit", "op", "cause", "module"]
@@ -38,6 +39,7 @@ def frames_of(program: Program, ranks: int) -> dict[str, pd.DataFrame]:
             ["op", "problem"],
         ),
         **program.tables,
+        **timeline_frames(program.timelines),
     }
 
 

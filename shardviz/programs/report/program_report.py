@@ -10,12 +10,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
+from shardviz.comm.hardware import Hardware
 from shardviz.errors import InputError
 from shardviz.programs.model.program import Program
+from shardviz.programs.model.suggestion import ProgramSuggestion
+from shardviz.programs.model.timeline import Timeline
 from shardviz.programs.report.comparison import ComparedProgram, compare_programs
+from shardviz.programs.report.estimate.estimate_report import Estimate, estimate_of
 from shardviz.programs.report.facts import ProgramFacts
 from shardviz.programs.report.findings import findings_of
 from shardviz.programs.report.frames import frames_of, moved_bytes, runs
+from shardviz.programs.report.timeline_frames import timelines_in
 from shardviz.report import Finding, Invocation, Origin, Report
 from shardviz.text import byte_size, counted
 
@@ -81,6 +86,24 @@ class ProgramReport(Report[ProgramFacts]):
             so_far = graph.get_edge_data(source, target, {}).get("moved_bytes", 0)
             graph.add_edge(source, target, bytes=size, moved_bytes=so_far + moved)
         return graph
+
+    def estimate(self, hardware: Hardware | str = "h100") -> Estimate:
+        """Each rank's memory and the step's time on an `sv.Hardware`, or a preset by name."""
+        return estimate_of(self._timelines, self.facts, self.findings, hardware)
+
+    def suggest(self, hardware: Hardware | str = "h100") -> list[ProgramSuggestion]:
+        """Changes that save traffic or memory, each with its `saved_bytes` and its `code`.
+
+        `hardware` says which ranks share a host. A JAX function is lowered again for each spec
+        that is tried.
+        """
+        from shardviz.programs.jax.suggestions import spec_suggestions
+
+        return spec_suggestions(self._require_invocation("make suggestions").arguments)
+
+    @cached_property
+    def _timelines(self) -> list[Timeline]:
+        return timelines_in(self._frames)
 
     def plan(self, op: int) -> Plan:
         """A JAX op, by its id in `ops`, as an axes plan with its steps."""

@@ -1,0 +1,171 @@
+"""The allocator and the schedule, on timelines that are small enough to work out by hand."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardviz as sv
+from shardviz.programs.model import timeline as t
+from shardviz.programs.model.allocator import MIB, live_bytes, reservation
+from shardviz.programs.model.lines import Line
+from shardviz.programs.report.estimate.estimate_report import Estimate
+
+# A gigaFLOP or a gigabyte takes a second.
+UNIT = sv.Hardware(
+    **dict.fromkeys(["flops", "memory_bandwidth", "link_bandwidth"], 1e9),
+    **{f"{name}_efficiency": 1 for name in ("product", "memory", "link")},
+    **{f"{name}_latency": 0 for name in ("op", "call", "link", "network")},
+)
+
+
+def tensors(*spans):
+    """From (made, freed, MiB), and perhaps a stream."""
+    return [
+        t.Allocation(made, freed or t.NEVER, int(size * MIB), t.TEMPORARIES, 0, *stream)
+        for made, freed, size, *stream in spans
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spans", "reserved"),
+    [
+        ([(0, 0, 1 / MIB)], 2),
+        ([(0, 0, 1), (1, 0, 1)], 2),
+        ([(0, 0, 1), (1, 0, 1), (2, 0, 1 / MIB)], 4),
+        ([(0, 0, 1.5), (1, 0, 9), (2, 0, 9)], 20),
+        ([(0, 0, 10.5)], 12),
+        ([(0, 1, 100), (2, 0, 60), (3, 0, 40)], 100),  # split
+        ([(0, 1, 100), (2, 5, 30), (3, 7, 30), (4, 6, 30), (8, 0, 100)], 100),  # merged again
+        ([(0, 1, 100), (2, 0, 30), (3, 0, 100)], 200),  # fragmented
+        ([(0, 2, 50), (1, 3, 50), (4, 0, 100)], 200),  # segments never merge
+        ([(0, 2, 100), (1, 3, 40), (4, 0, 30), (5, 0, 100)], 140),  # the best fit
+        ([(0, 1, 100), (2, 0, 100, 7)], 200),  # a pool for each stream
+    ],
+)
+def test_the_allocator_follows_torchs_rules(spans, reserved):
+    assert reservation(tensors(*spans), 80e9) == (reserved * MIB, 0)
+
+
+def test_the_cache_is_freed_before_the_allocator_gives_up():
+    assert reservation(tensors((0, 1, 100), (2, 0, 120)), 150 * MIB) == (120 * MIB, 1)
+    pinned = tensors((0, 1, 100), (2, 0, 30), (3, 0, 110))
+    assert reservation(pinned, 150 * MIB).bytes == 210 * MIB
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.001, 60), st.integers(0, 1)), max_size=30))
+def test_what_is_reserved_covers_what_is_live(drawn):
+    spans = [(2 * at, 2 * (at + life) - 1, *rest) for at, (life, *rest) in enumerate(drawn)]
+    live = max(
+        sum(one.bytes for one in tensors(*spans) if one.made <= tick < one.freed)
+        for tick in range(80)
+    )
+    assert live_bytes(tensors(*spans)).by_category.sum(axis=1).max() == live
+    for capacity in (1, 100 * MIB, 80e9):
+        assert reservation(tensors(*spans), capacity).bytes >= live
+
+
+class Script:
+    """Writes a timeline. Sizes are in seconds on `UNIT`."""
+
+    def __init__(self, *ranks):
+        self.ranks, self.activities, self.groups = ranks, [], {}
+
+    def add(self, kind, name="", **fields):
+        self.activities.append(t.Activity(len(self.activities), kind, name, **fields))
+        return self.activities[-1].tick
+
+    def compute(self, seconds, kind=t.PRODUCT):
+        self.add(kind, "mm", flops=seconds * 1e9)
+
+    def call(self, kind, members, seconds, stream=0):
+        group = self.groups.setdefault(t.TimelineGroup("x", members), len(self.groups))
+        return self.add(t.COLLECTIVE, kind, bytes=int(seconds * 1e9), group=group, stream=stream)
+
+    def wait(self, tick, stream=0):
+        self.add(t.WAIT, awaited=tick, stream=stream)
+
+
+def estimate(*scripts, hardware=UNIT):
+    sites = [t.TimelineSite(Line("model.py", 1))]
+    timelines = [
+        t.Timeline(one.ranks[0], one.ranks, one.activities, [], sites, list(one.groups))
+        for one in scripts
+    ]
+    return Estimate._of(timelines, "torch", {}, (), hardware)
+
+
+@pytest.mark.parametrize(("beside", "exposed"), [(0, 3), (1, 2), (5, 0)])
+def test_only_what_compute_does_not_cover_is_exposed(beside, exposed):
+    script = Script(0, 1)
+    script.compute(2)
+    call = script.call("all_reduce", range(2), 3)
+    script.compute(beside)
+    script.wait(call)
+    script.compute(1)
+    found = estimate(script)
+    assert found.step_seconds == pytest.approx(3 + beside + exposed)
+    assert found.times[["seconds", "exposed_seconds"]].values.tolist() == [[3, exposed]]
+    serial = estimate(script, hardware=sv.Hardware(UNIT, overlaps=False))
+    assert serial.step_seconds == pytest.approx(6 + beside)
+
+
+def test_a_side_stream_runs_ahead_until_the_host_waits():
+    for blocks, step in ((False, 5), (True, 8)):
+        script = Script(0, 1)
+        script.compute(4)
+        if blocks:
+            script.wait(script.add(t.MARK), t.HOST)
+        script.wait(script.call("all_gather", range(2), 3, stream=1), stream=1)
+        script.wait(script.add(t.MARK, stream=1))
+        script.compute(1)
+        assert estimate(script).step_seconds == pytest.approx(step)
+
+
+@pytest.mark.parametrize(("stages", "microbatches"), [(2, 1), (4, 8)])
+def test_a_pipeline_has_the_textbook_bubble(stages, microbatches):
+    scripts = [Script(stage) for stage in range(stages)]
+    for way, seconds in ((1, 1), (-1, 2)):
+        for stage, script in enumerate(scripts):
+            for _ in range(microbatches):
+                if 0 <= stage - way < stages:
+                    script.wait(script.call("recv", (stage - way, stage), 0))
+                script.compute(seconds)
+                if 0 <= stage + way < stages:
+                    script.call("send", (stage, stage + way), 0)
+    found = estimate(*scripts)
+    assert found.step_seconds == pytest.approx(3 * (microbatches + stages - 1))
+    assert found.ranks["bubble_seconds"].tolist() == pytest.approx([3 * (stages - 1)] * stages)
+    assert "pipeline-bubble" in [one.code for one in found.findings]
+
+
+steps = st.tuples(st.sampled_from(["compute", "all_reduce", "send", "recv"]), st.integers(0, 3))
+
+
+@given(st.lists(st.lists(st.tuples(steps, st.integers(0, 2)), max_size=8), min_size=2, max_size=2))
+def test_any_two_timelines_end_and_their_parts_add_up(drawn):
+    scripts = [Script(0), Script(1)]
+    for me, (script, own) in enumerate(zip(scripts, drawn, strict=True)):
+        for (kind, seconds), stream in own:
+            if kind == "compute":
+                script.compute(seconds)
+                continue
+            members = {"send": (me, 1 - me), "recv": (1 - me, me)}.get(kind, (0, 1))
+            script.wait(script.call(kind, members, seconds, stream), stream=stream // 2)
+    ranks = estimate(*scripts).ranks
+    parts = ranks[["compute_seconds", "exposed_seconds", "bubble_seconds"]]
+    assert (parts >= 0).all(axis=None)
+    assert parts.iloc[0].sum() == pytest.approx(parts.iloc[1].sum())
+
+
+def test_all_groups_wait_for_the_one_that_crosses_hosts():
+    script = Script(*range(24))
+    script.wait(script.call("all_gather", range(3), 1))
+    assert estimate(script).times["link"].tolist() == ["between hosts"]
+
+
+def test_an_unknown_op_is_listed_and_makes_the_time_a_lower_bound():
+    script = Script(0)
+    script.add(t.UNKNOWN, "mine.kernel", bytes=10**9)
+    found = estimate(script)
+    assert found.unestimated["name"].tolist() == ["mine.kernel"]
+    assert "at least 1 s" in found.headline and found.findings[0].code == "not-estimated"
