@@ -24,6 +24,7 @@ from shardviz.axes.notation.forms import (
 from shardviz.axes.report import Reshard, Tiles
 from shardviz.axes.report.plan import Plan
 from shardviz.axes.strategies.registry import STRATEGIES
+from shardviz.comm.hardware import Hardware
 from shardviz.errors import InputError, unknown
 from shardviz.report import Invocation
 from shardviz.text import counted
@@ -39,6 +40,7 @@ def resolve(
     dtype: Any = "float32",
     strategy: str = "shardy",
     op: str | None = None,
+    hardware: Hardware | str | None = None,
 ) -> Plan:
     """Choose the mesh axes of each factor of an op, and work out what has to move.
 
@@ -56,7 +58,8 @@ def resolve(
     `operands` and `results` hold one sharding each, in any form that `as_sharding` takes; those
     left out are replicated. `shapes`, and `dtype` if it is a list, name the operands and then the
     results. `strategy` is "shardy", "erase", "common_prefix" or "best". `op` names the op of a
-    rule given as text, which matters for "reshape", "sort" and "concatenate".
+    rule given as text, which matters for "reshape", "sort" and "concatenate". With `hardware`, an
+    `sv.Hardware` or a preset's name, the plan has its `seconds`, and "best" minimizes those.
     """
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
         raise unknown(
@@ -66,21 +69,31 @@ def resolve(
     operands = _one_each(_with_scalars(operands, rule), len(rule.operands), "operands", "operand")
     results = _one_each(results, len(rule.results), "results", "result")
     problem = _problem(rule, mesh, [*operands, *results], _shapes(rule, shapes), dtype)
+    if hardware is not None:
+        problem = replace(problem, hardware=Hardware(hardware))
     choice = STRATEGIES[strategy](problem)
     _check_pending(problem, choice.assignment)
     arguments = {"rule": rule, "mesh": mesh, "operands": operands, "results": results}
     arguments |= {"shapes": shapes, "dtype": dtype, "strategy": strategy, "op": op}
-    return Plan(problem, strategy, choice, Invocation(resolve, arguments))
+    return Plan(problem, strategy, choice, Invocation(resolve, arguments | {"hardware": hardware}))
 
 
 def reshard_plan(
-    shape: Any, source: Any, target: Any, *, mesh: Any = None, dtype: Any = None
+    shape: Any,
+    source: Any,
+    target: Any,
+    *,
+    mesh: Any = None,
+    dtype: Any = None,
+    hardware: Hardware | str | None = None,
 ) -> Reshard:
     """The least traffic that takes a tensor from one sharding to another.
 
     >>> move = sv.axes.reshard_plan((8, 8), ("x", None), (None, "x"), mesh={"x": 4})
     >>> move.pattern, move.moved_bytes
     ('all-to-all', 192)
+
+    With `hardware`, an `sv.Hardware` or a preset's name, it also has its `seconds`.
     """
     shape, dtype = as_shape(shape), _dtype_of(shape, dtype)
     on = own_mesh(source, target) if mesh is None else as_mesh(mesh)
@@ -89,7 +102,8 @@ def reshard_plan(
         ends = moved_to(on, shape, ends[0]), moved_to(on, shape, ends[1])
     move = moves.checked(moves.Move(shape, *ends, dtype))
     arguments = {"shape": shape, "source": source, "target": target, "mesh": mesh, "dtype": dtype}
-    return Reshard(move, Invocation(reshard_plan, arguments))
+    again = Invocation(reshard_plan, arguments | {"hardware": hardware})
+    return Reshard(move, again, None if hardware is None else Hardware(hardware))
 
 
 def tiles(array: Any, sharding: Any = None, *, mesh: Any = None, dtype: Any = None) -> Tiles:

@@ -118,7 +118,7 @@ class Move:
     @cached_property
     def pattern(self) -> str:
         """The collectives that this move amounts to, such as "all-reduce + slice"."""
-        exchange = _exchange_pattern(self)
+        exchange = exchange_pattern(self)
         if ways(self.reduced_axes) == 1:
             return exchange
         reduction = (Kind.REDUCE_SCATTER if self.scattered else Kind.ALL_REDUCE).pattern
@@ -180,7 +180,7 @@ def _scattered(move: Move) -> Sharding | None:
     return scattered if _within(boxes_of(move.shape, scattered), move.old) else None
 
 
-def _exchange_pattern(move: Move) -> str:
+def exchange_pattern(move: Move) -> str:
     if move.unreducing_axes:
         return "none"
     shrinks, grows = _within(move.new, move.middle), _within(move.middle, move.new)

@@ -18,6 +18,8 @@ from shardviz.axes.model.rule import (
 )
 from shardviz.axes.model.sharding import Sharding, laid_out, tiling_axes
 from shardviz.axes.model.subaxes import Axes, any_clash, coexist, is_prefix, lies_in, ways, without
+from shardviz.axes.model.timing import move_seconds
+from shardviz.comm.hardware import Hardware
 
 Assignment = tuple[Axes, ...]  # The axes of each factor.
 
@@ -31,6 +33,7 @@ class Problem:
     given: tuple[Sharding, ...]
     shapes: tuple[Shape, ...]
     dtypes: tuple[str, ...]
+    hardware: Hardware | None = None
 
     @cached_property
     def projections(self) -> list[Projection]:
@@ -117,6 +120,12 @@ class Problem:
 
     def moved_bytes(self, assignment: Assignment) -> int:
         return sum(move.moved_bytes for move in self.moves(assignment))
+
+    def cost(self, assignment: Assignment) -> float:
+        """Bytes moved, or with hardware, the seconds that the moves take one after another."""
+        if self.hardware is None:
+            return self.moved_bytes(assignment)
+        return sum(move_seconds(move, self.hardware) for move in self.moves(assignment))
 
     def exchanging_factors(self, assignment: Assignment) -> list[int]:
         """Sharded factors that make ranks exchange data inside the op, which no move counts."""

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 from shardviz.axes.model.mesh import Mesh
 from shardviz.axes.model.move import Move, traffic_table
+from shardviz.axes.model.timing import move_seconds
 from shardviz.axes.report.comparison import compare_traffic
 from shardviz.axes.report.frames import loads_frame, reshards_frame, traffic_frame
+from shardviz.comm.hardware import Hardware
 from shardviz.report import Comparison, Invocation, Origin, Report
+from shardviz.text import duration
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,6 +56,27 @@ class ReshardingReport(ComputedReport[Facts]):
 
     _moves: Mapping[str, Move]  # by tensor
 
+    def __init__(self, mesh: Mesh, source: Invocation | None, hardware: Hardware | None) -> None:
+        super().__init__(mesh, source)
+        self.hardware = hardware
+        if hardware:
+            self.origin = Origin.estimated(mesh.size, str(hardware))
+
+    @cached_property
+    def seconds(self) -> float | None:
+        """The estimated time of the reshards, one after another; None without `hardware`."""
+        return sum(self._seconds) if self.hardware else None
+
+    @cached_property
+    def _seconds(self) -> list[float]:
+        hardware = self.hardware
+        return [move_seconds(move, hardware) for move in self._moves.values()] if hardware else []
+
+    @property
+    def _taking(self) -> str:
+        """The end of a headline."""
+        return f". That takes about {duration(self.seconds)}" if self.seconds else ""
+
     @cached_property
     def moved_bytes(self) -> int:
         """What all ranks together receive from other ranks."""
@@ -60,8 +84,12 @@ class ReshardingReport(ComputedReport[Facts]):
 
     @cached_property
     def reshards(self) -> pd.DataFrame:
-        """[tensor, shape, source, target, pattern, moved_bytes, peak_bytes], a row a tensor."""
-        return reshards_frame(self._moves)
+        """[tensor, shape, source, target, pattern, moved_bytes, peak_bytes], a row a tensor.
+
+        With `hardware` it also has `seconds`.
+        """
+        frame = reshards_frame(self._moves)
+        return frame.assign(seconds=self._seconds) if self.hardware else frame
 
     @cached_property
     def loads(self) -> pd.DataFrame:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from shardviz.axes.report.frames import frame
 from shardviz.report import Comparison, Origin
-from shardviz.text import byte_size
+from shardviz.text import byte_size, duration
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +22,9 @@ def compare_traffic(
         verb = "falls" if after < before else "rises"
         headline = f"Traffic {verb} from {byte_size(before)} to {byte_size(after)}"
     old, new = (one.set_index("tensor") for one in reshards)
+    if "seconds" in old and "seconds" in new:
+        was, now = (duration(one["seconds"].sum()) for one in (old, new))
+        headline += f", and the time goes from {was} to {now}"
     columns = {"before": old["moved_bytes"], "after": new["moved_bytes"]}
     columns |= {"pattern_before": old["pattern"], "pattern_after": new["pattern"]}
     table = {"reshards": frame(columns).reset_index()}

@@ -15,6 +15,7 @@ from shardviz.axes.model.sharding import Sharding
 from shardviz.axes.model.subaxes import Axes
 from shardviz.axes.notation.forms import as_rule, sharding_for
 from shardviz.axes.strategies.steps import AxisChoice, Candidate, Step, Trim
+from shardviz.comm.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,12 @@ class TensorFacts:
 class ReshardFacts:
     source: TensorFacts
     target: TensorFacts
+    hardware: Hardware | None = None
 
     @classmethod
-    def of(cls, move: Move) -> Self:
-        ends = move.source, move.target
-        return cls(*(TensorFacts.of(move.shape, end, move.dtype) for end in ends))
+    def of(cls, move: Move, hardware: Hardware | None) -> Self:
+        ends = (TensorFacts.of(move.shape, end, move.dtype) for end in (move.source, move.target))
+        return cls(next(ends), next(ends), hardware)
 
     def to_move(self) -> Move:
         shape, source, dtype = self.source.to_tensor()
@@ -110,6 +112,7 @@ class PlanFacts:
     assignment: Assignment
     steps: tuple[StepFacts, ...]
     complete: bool
+    hardware: Hardware | None = None
 
     @classmethod
     def of(cls, problem: Problem, strategy: str, choice: AxisChoice) -> Self:
@@ -123,13 +126,14 @@ class PlanFacts:
             assignment=choice.assignment,
             steps=tuple(map(StepFacts.of, choice.steps)),
             complete=choice.complete,
+            hardware=problem.hardware,
         )
 
     def to_problem(self) -> Problem:
         shapes, given, dtypes = zip(*(one.to_tensor() for one in self.tensors), strict=True)
         rule = replace(as_rule(self.rule), _op=self.op, _shapes=shapes)
         mesh = Mesh(dict(self.mesh), device_ids=self.device_ids)
-        return Problem(rule, mesh, given, shapes, dtypes)
+        return Problem(rule, mesh, given, shapes, dtypes, self.hardware)
 
     def to_choice(self) -> AxisChoice:
         return AxisChoice(

@@ -15,7 +15,7 @@ from shardviz.axes.report.facts import RunFacts
 from shardviz.axes.report.suggestions import AnnotationSuggestion
 from shardviz.axes.strategies.steps import AxisChoice
 from shardviz.report import Finding
-from shardviz.text import byte_size, counted, listed
+from shardviz.text import byte_size, counted, duration, listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +53,6 @@ def of_plan(
     suggestions: Sequence[AnnotationSuggestion],
 ) -> Iterator[Finding]:
     choice = choices[strategy]
-    moved = problem.moved_bytes(choice.assignment)
     yield from _overflow(problem)
     yield from _parallelism(problem, choice.assignment)
     running = zip(problem.shapes, problem.shardings(choice.assignment), strict=True)
@@ -64,19 +63,22 @@ def of_plan(
     for suggestion in suggestions:
         yield Finding("cheaper-annotation", "info", str(suggestion))
     best = choices.get("best", choice)
-    if (least := problem.moved_bytes(best.assignment)) < moved:
+    costs = problem.cost(best.assignment), problem.cost(choice.assignment)
+    if costs[0] < costs[1]:
+        write = duration if problem.hardware else byte_size
+        who = "the op's reshards would take" if problem.hardware else "the op would move"
         yield Finding(
             "cheaper-strategy",
             "info",
-            f"With {assignment_text(problem.rule, best.assignment)} the op would move "
-            f"{byte_size(least)}, not {byte_size(moved)}. Constrain its tensors to the shardings "
+            f"With {assignment_text(problem.rule, best.assignment)} {who} "
+            f"{write(costs[0])}, not {write(costs[1])}. Constrain its tensors to the shardings "
             "of .rerun(strategy='best') just around the op.",
         )
     if not choice.complete:
         yield Finding(
             "search-cut-short",
             "warning",
-            "The search stopped before it had ruled out every cheaper assignment. This one moves "
+            "The search stopped before it had ruled out every cheaper assignment. This one costs "
             "no more than Shardy's. Try the op on a mesh with smaller axes.",
         )
 

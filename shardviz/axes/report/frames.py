@@ -49,6 +49,7 @@ def strategies_frame(problem: Problem, choices: Mapping[str, AxisChoice]) -> pd.
             "moved_bytes": storable(problem.moved_bytes(choice.assignment)),
             "complete": choice.complete,
         }
+        | ({"seconds": problem.cost(choice.assignment)} if problem.hardware else {})
         for name, choice in choices.items()
     )
 

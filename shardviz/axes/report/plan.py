@@ -50,7 +50,7 @@ class Plan(ReshardingReport[PlanFacts]):
     def __init__(
         self, problem: Problem, strategy: str, choice: AxisChoice, source: Invocation | None = None
     ) -> None:
-        super().__init__(problem.mesh, source)
+        super().__init__(problem.mesh, source, problem.hardware)
         self.rule, self.strategy = problem.rule, strategy
         self._problem, self._choice = problem, choice
 
@@ -135,11 +135,11 @@ class Plan(ReshardingReport[PlanFacts]):
         causes = [f"in {findings.named_pattern(moving[n].pattern)} of {n}" for n in ranked[:2]]
         total = f"{runs} and moves {byte_size(self.moved_bytes)}"
         if len(ranked) == 1:
-            return f"{total}, {causes[0]}"
+            return f"{total}, {causes[0]}{self._taking}"
         first = moving[ranked[0]].moved_bytes
         rest = causes[1] if len(ranked) == 2 else f"for {len(ranked) - 1:,} other tensors"
         sizes = byte_size(first), byte_size(self.moved_bytes - first)
-        return f"{total}: {sizes[0]} {causes[0]}, and {sizes[1]} {rest}"
+        return f"{total}: {sizes[0]} {causes[0]}, and {sizes[1]} {rest}{self._taking}"
 
     def _findings(self) -> Iterable[Finding]:
         return findings.of_plan(self._problem, self.strategy, self._choices, self._suggestions)

@@ -10,6 +10,7 @@ from shardviz.axes.report import findings
 from shardviz.axes.report.base import ReshardingReport
 from shardviz.axes.report.facts import ReshardFacts
 from shardviz.axes.report.run import Run, run_moves
+from shardviz.comm.hardware import Hardware
 from shardviz.report import Finding, Invocation
 from shardviz.runtime import Ranks
 from shardviz.text import byte_size
@@ -28,8 +29,10 @@ class Reshard(ReshardingReport[ReshardFacts]):
     facts_type = ReshardFacts
     _frame_names = ("reshards", "loads")
 
-    def __init__(self, move: Move, source: Invocation | None = None) -> None:
-        super().__init__(move.source.mesh, source)
+    def __init__(
+        self, move: Move, source: Invocation | None = None, hardware: Hardware | None = None
+    ) -> None:
+        super().__init__(move.source.mesh, source, hardware)
         self.shape, self.source, self.target = move.shape, move.source, move.target
         self._move = move
         self._moves = {"tensor": move}
@@ -50,11 +53,11 @@ class Reshard(ReshardingReport[ReshardFacts]):
 
     @cached_property
     def _facts(self) -> ReshardFacts:  # type: ignore[override]
-        return ReshardFacts.of(self._move)
+        return ReshardFacts.of(self._move, self.hardware)
 
     @classmethod
     def _from_facts(cls, facts: ReshardFacts) -> Self:
-        return cls(facts.to_move())
+        return cls(facts.to_move(), hardware=facts.hardware)
 
     def _headline(self) -> str:
         tensor = f"this {shape_text(self.shape)} tensor"
@@ -63,7 +66,7 @@ class Reshard(ReshardingReport[ReshardFacts]):
         return (
             f"{findings.named_pattern(self.pattern).capitalize()} of {tensor} moves "
             f"{byte_size(self.moved_bytes) if self.moved_bytes else 'nothing'}, "
-            f"and a rank holds up to {byte_size(self.peak_bytes)}"
+            f"and a rank holds up to {byte_size(self.peak_bytes)}{self._taking}"
         )
 
     def _findings(self) -> Iterable[Finding]:

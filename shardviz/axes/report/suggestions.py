@@ -67,6 +67,8 @@ def suggestions(
             least = cost
             if strategy == "best":
                 assignment = STRATEGIES["best"](changed).assignment
+            if problem.hardware and changed.cost(assignment) >= problem.cost(current):
+                continue  # fewer bytes, but over slower links
             found.append(_suggestion(problem, changed, assignment, moved))
     return found
 

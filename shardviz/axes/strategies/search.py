@@ -6,6 +6,7 @@ size, major first, and leave a branch once its lower bound is no less than the c
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 
 import numpy as np
@@ -18,8 +19,9 @@ from shardviz.axes.model.rule import NEED_REPLICATION, PERMUTATION, REDUCTION, f
 from shardviz.axes.model.shapes import ITEM_SIZES
 from shardviz.axes.model.sharding import boxes_of
 from shardviz.axes.model.subaxes import Axes, AxisRef, after, clash, lies_in, merged, ways
+from shardviz.axes.model.timing import least_seconds
 from shardviz.axes.strategies.steps import AxisChoice, Step, plain_candidate
-from shardviz.text import byte_size
+from shardviz.text import byte_size, duration
 
 # Counted in bounds on a small mesh, not in seconds, so that every machine gives the same answer.
 EFFORT = 30_000
@@ -31,8 +33,10 @@ class _OutOfEffortError(Exception):
 
 
 def cheapest(problem: Problem, shardy: AxisChoice) -> AxisChoice:
-    """The least traffic with the work split no less than in Shardy's choice, which wins ties."""
+    """The least cost with the work split no less than in Shardy's choice, which wins ties."""
     search = _Search(problem, shardy.assignment)
+    if problem.hardware:  # bounds on time are loose, so start from the least traffic
+        search.consider(cheapest(replace(problem, hardware=None), shardy).assignment)
     try:
         search.run()
         complete = True
@@ -51,7 +55,7 @@ class _LowerBound:
 
     def __init__(self, problem: Problem, tensor: int) -> None:
         rule = problem.rule
-        self._mesh, self._nested = problem.mesh, problem.nested
+        self._mesh, self._nested, self._hardware = problem.mesh, problem.nested, problem.hardware
         self._dims, self._shape = rule._tensors[tensor], problem.shapes[tensor]
         self._given = problem.given[tensor]
         self._boxes = boxes_of(self._shape, self._given)
@@ -65,6 +69,10 @@ class _LowerBound:
         self.factors = {*rule._factors_in[tensor], *self._reductions}  # those that it depends on
         self._reach = lru_cache(CACHED_NUMBERS // self._mesh.size)(self._reach_in_dim)
         self._fits, self._places = lru_cache(None)(lies_in), lru_cache(None)(_places_to_scatter)
+
+    def cost(self, factor_ways: Sequence[int], begun: Sequence[Axes]) -> float:
+        moved = self.bytes(factor_ways, begun)
+        return least_seconds(moved, self._mesh.size, self._hardware) if self._hardware else moved
 
     def bytes(self, factor_ways: Sequence[int], begun: Sequence[Axes]) -> int:
         kept, parts = None, 1
@@ -137,7 +145,7 @@ def _start_of_dim(
 
 class _Search:
     def __init__(self, problem: Problem, shardy: Assignment) -> None:
-        self.best, self.cost = shardy, problem.moved_bytes(shardy)
+        self.best, self.cost = shardy, problem.cost(shardy)
         self._problem, self._shardy = problem, shardy
         self._effort = EFFORT / (1 + problem.mesh.size / 2048)
         self._bounds = [_LowerBound(problem, tensor) for tensor in range(len(problem.given))]
@@ -152,7 +160,7 @@ class _Search:
         for factor_ways in self._all_factor_ways():
             self._spend(len(self._bounds))
             options.append(
-                ([bound.bytes(factor_ways, nothing) for bound in self._bounds], factor_ways)
+                ([bound.cost(factor_ways, nothing) for bound in self._bounds], factor_ways)
             )
             if self._effort < reserve:
                 listed_all = False
@@ -200,16 +208,21 @@ class _Search:
         return [n for n in _divisors(self._problem.mesh.size) if any(s % n == 0 for s in sizes)]
 
     def _fill(
-        self, factor_ways: Sequence[int], begun: Assignment, bounds: list[int], free: list[AxisRef]
+        self,
+        factor_ways: Sequence[int],
+        begun: Assignment,
+        bounds: list[float],
+        free: list[AxisRef],
     ) -> None:
         unfilled = [factor for factor, axes in enumerate(begun) if ways(axes) < factor_ways[factor]]
         if not unfilled:
-            self._consider(tuple(map(merged, begun)))
+            self._spend(COSTING_EFFORT * len(self._bounds))
+            self.consider(tuple(map(merged, begun)))
             return
         factor = max(unfilled, key=lambda factor: self._urgency(factor, begun[factor]))
         room = factor_ways[factor] // ways(begun[factor])
         fixed = self._problem.rule.kinds[factor] == PERMUTATION
-        branches: list[tuple[int, int, Assignment, list[int], AxisRef]] = []
+        branches: list[tuple[float, int, Assignment, list[float], AxisRef]] = []
         for subaxis in free:
             if room % subaxis.size == 0 and (not fixed or lies_in(subaxis, self._shardy[factor])):
                 longer = (*begun[:factor], (*begun[factor], subaxis), *begun[factor + 1 :])
@@ -230,16 +243,15 @@ class _Search:
         pairs = zip(self._problem.projections, self._problem.elements, strict=True)
         return sum([count for p, count in pairs if ways(p.axes.get(factor, ())) > depth])
 
-    def _bound(self, bound: _LowerBound, factor_ways: Sequence[int], begun: Assignment) -> int:
+    def _bound(self, bound: _LowerBound, factor_ways: Sequence[int], begun: Assignment) -> float:
         self._spend(1)
-        return bound.bytes(factor_ways, begun)
+        return bound.cost(factor_ways, begun)
 
-    def _consider(self, assignment: Assignment) -> None:
+    def consider(self, assignment: Assignment) -> None:
         problem = self._problem
-        self._spend(COSTING_EFFORT * len(self._bounds))
         valid = problem.blocked_tensor(assignment) is None
         if valid and problem.exchanges_no_more(assignment, self._shardy):
-            cost = problem.moved_bytes(assignment)
+            cost = problem.cost(assignment)
             if cost < self.cost:
                 self.best, self.cost = assignment, cost
 
@@ -265,17 +277,21 @@ def _prime_subaxes(axis: AxisRef) -> list[AxisRef]:
 def _steps(problem: Problem, shardy: AxisChoice, search: _Search, complete: bool) -> Iterator[Step]:
     scope = "of all" if complete else "found before the search was cut short, among"
     field = f"{scope} assignments that split the work at least as many ways as Shardy's"
+    criterion, what, verb = ("moved bytes", "traffic", "moves the least")
+    if problem.hardware:
+        criterion, what, verb = ("time", "time", "takes the least time")
     if search.best == shardy.assignment:
         yield from shardy.steps
-        yield Step("search", None, (), "moved bytes", f"this moves the least {field}")
+        yield Step("search", None, (), criterion, f"this {verb} {field}")
         return
-    was = byte_size(problem.moved_bytes(shardy.assignment))
-    reason = f"the least traffic {field} is {byte_size(search.cost)}, against Shardy's {was}"
-    yield Step("search", None, (), "moved bytes", reason)
+    costs = search.cost, problem.cost(shardy.assignment)
+    least, was = map(duration if problem.hardware else byte_size, costs)
+    reason = f"the least {what} {field} is {least}, against Shardy's {was}"
+    yield Step("search", None, (), criterion, reason)
     for factor, (axes, theirs) in enumerate(zip(search.best, shardy.assignment, strict=True)):
         if axes or theirs:
             name = problem.rule.names[factor]
             lists = dict.fromkeys([axes, theirs])
             rivals = tuple(plain_candidate(name, one, problem.weight(factor, one)) for one in lists)
             why = "as in Shardy's choice" if axes == theirs else "that is cheaper than Shardy's"
-            yield Step("search", name, axes, "moved bytes", why, rivals)
+            yield Step("search", name, axes, criterion, why, rivals)

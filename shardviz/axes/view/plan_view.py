@@ -24,7 +24,7 @@ from shardviz.axes.view.chips import (
     trimmed_chips,
 )
 from shardviz.display import Block, Choice, Control, Section, Slider, State, View, markup
-from shardviz.text import byte_size, counted, shorten
+from shardviz.text import byte_size, counted, duration, shorten
 
 MOST_FACTORS = 10
 MOST_TENSORS = 12
@@ -223,9 +223,12 @@ def _strategies(plan: Plan) -> Section:
         name = row.strategy if row.complete else f"{row.strategy} (search cut short)"
         drawn = markup.join(axes, " \u2002") or markup.faint("replicated")
         rows.append([name, drawn, row.ways, byte_size(row.moved_bytes)])
+        rows[-1] += [duration(row.seconds)] if plan.hardware else []
     chosen = plan.strategies["strategy"].tolist().index(plan.strategy)
-    table = markup.table(["strategy", "axes", "ways", "moves"], rows, chosen=chosen, right=[3])
+    header = ["strategy", "axes", "ways", "moves", *(["takes"] if plan.hardware else [])]
+    table = markup.table(header, rows, chosen=chosen, right=[3, 4])
+    least = "time" if plan.hardware else "traffic"
     note = (
-        "erase and common_prefix are Shardy's earlier rules; best searches for the least traffic."
+        f"erase and common_prefix are Shardy's earlier rules; best searches for the least {least}."
     )
     return Section("Strategies side by side", table, note=note)
