@@ -38,6 +38,7 @@ class Call:
     root: int | None = None
     message_bytes: int | None = None  # what a send holds, or a receive has room for
     splits: SplitSizes | None = None
+    payload: str = ""  # what the data is, where equal sizes could hide a difference
 
     @property
     def signature(self) -> str:
@@ -55,6 +56,7 @@ class Call:
         data = f"{' + '.join(f'{size:,}' for size in sizes)} {' + '.join(self.dtypes)}".strip()
         if data:
             words += f" {'into' if self.kind == Kind.ALL_GATHER else 'of'} {data}"
+        words += f" for {self.payload}" if self.payload else ""
         return words if self.root is None else f"{words}, root {self.root}"
 
 
@@ -138,7 +140,7 @@ def _disputed_message(group: Group, issued: Mapping[int, Call]) -> dict[int, str
     """A sender and a receiver that disagree on the size of a message, each in words."""
     if group.is_pair and len(issued) == 2:
         sent, room = (issued[rank].message_bytes for rank in group.members)
-        if sent is None or room is None or sent <= room:
+        if sent is None or room is None or sent == room:
             return {}
         return dict(zip(group.members, (f"of {sent:,} bytes", f"of {room:,} bytes"), strict=True))
     ends = sorted(

@@ -2,7 +2,7 @@
 
 model/        the records of a program, the same for both frameworks
 on_rank/      what each rank runs to trace PyTorch code
-analysis.py   `trace`, `from_jax` and `from_mlir`
+analysis.py   `trace`, `trace_script`, `from_jax` and `from_mlir`
 report/       typed facts, DataFrames, findings and comparisons
 view/         what is drawn
 jax/ torch/   from each framework's own terms to the records
@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 from shardviz.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from shardviz.programs.analysis import from_jax, from_mlir, trace
+    from shardviz.programs.analysis import from_jax, from_mlir, trace, trace_script
     from shardviz.programs.report import ProgramReport
 
-__all__ = ["ProgramReport", "from_jax", "from_mlir", "trace"]
+__all__ = ["ProgramReport", "from_jax", "from_mlir", "trace", "trace_script"]
 
 __getattr__, __dir__ = lazy_names(
     __name__,
-    {"report": ["ProgramReport"], "analysis": ["from_jax", "from_mlir", "trace"]},
+    {"report": ["ProgramReport"], "analysis": ["from_jax", "from_mlir", "trace", "trace_script"]},
 )

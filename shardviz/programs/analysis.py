@@ -1,4 +1,4 @@
-"""`trace`, `from_jax` and `from_mlir`. Each loads its own framework's half when it is called."""
+"""`trace`, `trace_script`, `from_jax` and `from_mlir`. Each loads only its framework's half."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import contextlib
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +18,14 @@ from shardviz.programs.report.program_report import ProgramReport
 from shardviz.report import Invocation, Origin, PathLike
 
 if TYPE_CHECKING:
-    from shardviz.programs.torch.journal import Journals
-    from shardviz.runtime import Ranks, Team
+    from shardviz.programs.on_rank.running import Traced
+    from shardviz.runtime import Cluster, Ranks, Team
 
 MOST_RANKS = 2**17
-_NO_VALUES = (
-    "In a computed world, tensors have no values. If the code needs them, pass allocate=True, "
-    "or trace it on real ranks."
-)
+
+# The process that simulated ranks are forked from. It is kept, as its imports take seconds.
+_host: Cluster | None = None
+_host_turn = threading.Lock()
 
 
 def trace(
@@ -49,33 +50,76 @@ def trace(
     0  all_gather         9600     4      True
 
     `fn` finds the default process group ready, and builds its own mesh and model. With a
-    `world_size` other than the number of `ranks`, it runs once, as rank 0 of that world, on tensors
-    that take no memory unless you `allocate` them. If ranks issue different collectives, the report
-    shows the first mismatch.
+    `world_size` other than the number of `ranks`, that world is simulated: a rank of each role is
+    traced, on tensors that take no memory unless you `allocate` them. If ranks issue different
+    collectives, the report shows the first mismatch.
     """
-    from shardviz.runtime import Cluster, team_for
+    from shardviz.runtime import team_for
 
     team = team_for(ranks)
     with team.checking():
         _check_call(fn, args)
-        if world_size is not None:
-            whole("world_size", world_size, most=MOST_RANKS)
-        if not isinstance(allocate, bool):
-            raise InputError(f"allocate is True or False, not {allocate!r}.")
-    source = Invocation(
-        _trace_again,
-        {"fn": fn, "args": args, "ranks": ranks, "world_size": world_size, "allocate": allocate},
-    )
-    if world_size is None or (ranks is not None and world_size == team.size):
-        return ProgramReport._of(_traced(team, fn, args), team.origin, source)
-    with Cluster(1) as alone:  # a process of its own, since it gives up its real group
-        try:
-            program = _traced(team_for(alone), fn, args, int(world_size), allocate)
-        except RankError as error:
-            if not allocate:
-                error.args = (f"{error}\n\n{_NO_VALUES}",)
-            raise
-    return ProgramReport._of(program, Origin(False, int(world_size)), source)
+        _check_world(world_size, allocate)
+    options = {"ranks": ranks, "world_size": world_size, "allocate": allocate}
+    source = Invocation(_trace_again, {"fn": fn, "args": args, **options})
+    return _torch_report(team, (fn, args), source, **options)
+
+
+def trace_script(
+    path: PathLike,
+    args: str | Sequence[Any] = (),
+    *,
+    ranks: Ranks = None,
+    world_size: int | None = None,
+    allocate: bool = False,
+    module: bool = False,
+) -> ProgramReport:
+    """Run a training script as `torchrun` would, and report one steady step of it.
+
+    >>> from pathlib import Path
+    >>> _ = Path("train.py").write_text('''
+    ... import torch
+    ... torch.distributed.init_process_group("nccl")
+    ... model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(100, 100).cuda())
+    ... optimizer = torch.optim.SGD(model.parameters())
+    ... while True:
+    ...     model(torch.randn(8, 100, device="cuda")).sum().backward()
+    ...     optimizer.step()
+    ... ''')
+    >>> report = sv.programs.trace_script("train.py", world_size=256)
+    >>> report.collectives[["kind", "moved_bytes", "line"]]
+             kind  moved_bytes  line
+    0  all_reduce     20604000     7
+
+    `args` are the script's own, as a list or as one line. With `module=True`, `path` is a module's
+    name, as after `python -m`. The script is stopped after its third step. The other options are
+    as in `trace`; a simulated script changes no file.
+    """
+    from shardviz.programs.on_rank.script import Script
+    from shardviz.runtime import team_for
+
+    team = team_for(ranks)
+    with team.checking():
+        script = Script.checked(path, args, is_module=module)
+        _check_world(world_size, allocate)
+    options = {"ranks": ranks, "world_size": world_size, "allocate": allocate}
+    given = {"path": script.target, "args": list(script.args), "module": module}
+    return _torch_report(team, (script, ()), Invocation(trace_script, given | options), **options)
+
+
+def _check_world(world_size: Any, allocate: Any) -> None:
+    if world_size is not None:
+        whole("world_size", world_size, most=MOST_RANKS)
+    if not isinstance(allocate, bool):
+        raise InputError(f"allocate is True or False, not {allocate!r}.")
+
+
+def _torch_report(team: Team, traced: Traced, source: Invocation, **options: Any) -> ProgramReport:
+    size, ranks = options["world_size"], options["ranks"]
+    if size is None or (ranks is not None and size == team.size):
+        return ProgramReport._of(_on_real_ranks(team, traced), team.origin, source)
+    program = _simulated(traced, int(size), options["allocate"], getattr(ranks, "timeout", 600))
+    return ProgramReport._of(program, Origin(False, int(size)), source)
 
 
 def _trace_again(fn: Callable[..., Any], args: tuple[Any, ...], **options: Any) -> ProgramReport:
@@ -101,39 +145,68 @@ def _check_call(fn: Any, args: tuple[Any, ...]) -> None:
         ) from None
 
 
-def _traced(
-    team: Team, fn: Any, args: tuple[Any, ...], fake_size: int | None = None, allocate: bool = True
-) -> Program:
+def _on_real_ranks(team: Team, traced: Traced) -> Program:
     from shardviz.programs.on_rank import tracing
-    from shardviz.programs.torch.failures import stopped_program
-    from shardviz.programs.torch.program import JournalMerger
+    from shardviz.programs.torch.failures import finished_program, stopped_program
+    from shardviz.programs.torch.journal import TracedWorld
     from shardviz.runtime import PerRank
 
-    prepared = team.run(tracing.prepare, None, team.in_job, label="Loading DTensor")
-    ranks, paths = zip(*prepared, strict=True)
+    with team.untimed():
+        team.run(tracing.load, None, team.in_job, False, label="Loading DTensor")
+    ranks, paths = zip(*team.run(tracing.prepare, None, label="Tracing"), strict=True)
 
-    def collect() -> Journals:
-        return dict(zip(ranks, team.run(tracing.collect, paths, label="Collecting"), strict=True))
+    def collect() -> TracedWorld:
+        with team.untimed():
+            journals = team.run(tracing.collect, paths, label="Collecting")
+        return TracedWorld(dict(zip(ranks, journals, strict=True)), team.size)
 
     try:
         name = os.path.basename(paths[0])  # no other trace has it
-        team.run(tracing.record, paths, fn, args, name, fake_size, allocate, label="Tracing")
+        team.run(tracing.record, paths, traced, name, team.in_job, label="Tracing")
     except BaseException as error:
         if team.in_job:  # the other ranks cannot be freed, or asked for their journals
             os.unlink(team.deal(PerRank(paths), lambda *_: None)[0])
             raise
-        journals = None
+        world = None
         with contextlib.suppress(RankError, InputError):
-            journals = collect()
-        program = (
-            journals
-            and isinstance(error, RankError)
-            and stopped_program(journals, error, fake_size)
-        )
+            world = collect()
+        program = world and isinstance(error, RankError) and stopped_program(world, error)
         if not program:
             raise
         return program
-    return JournalMerger(collect(), fake_size).program()
+    return finished_program(collect())
+
+
+def _simulated(traced: Traced, size: int, allocate: bool, timeout: float | None) -> Program:
+    from shardviz.programs.on_rank import tracing
+    from shardviz.programs.torch.failures import finished_program
+    from shardviz.runtime import team_for
+    from shardviz.runtime.cluster import serialized
+
+    work = serialized(traced, "The function, a variable that it uses, or an argument")
+    with _simulation_host() as host:
+        host.timeout, team = timeout, team_for(host)
+        with team.untimed():
+            team.run(tracing.load, None, False, True, label="Loading DTensor")
+        run = work, size, allocate, dict(os.environ)
+        return finished_program(team.run(tracing.simulate, None, *run, label="Tracing")[0])
+
+
+@contextlib.contextmanager
+def _simulation_host() -> Iterator[Cluster]:
+    from shardviz.runtime import Cluster
+
+    global _host
+    if not _host_turn.acquire(blocking=False):  # another thread has it
+        with Cluster(1) as own:
+            yield own
+        return
+    try:
+        if _host is None or _host.closed:
+            _host = Cluster(1)
+        yield _host
+    finally:
+        _host_turn.release()
 
 
 def from_jax(

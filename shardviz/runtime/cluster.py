@@ -192,12 +192,12 @@ class Cluster:
     def _requests(
         self, fn: Callable[..., Any], items: Iterable[Any] | None, args: tuple[Any, ...]
     ) -> list[list[Payload]]:
-        shared = _serialized((fn, args), "The function, a variable that it uses, or an argument")
+        shared = serialized((fn, args), "The function, a variable that it uses, or an argument")
         if items is None:
             return [[shared]] * self.size
         listed = list(items)
         self._check_count(len(listed), "There are")
-        return [[shared, _serialized(item, f"Item {rank}")] for rank, item in enumerate(listed)]
+        return [[shared, serialized(item, f"Item {rank}")] for rank, item in enumerate(listed)]
 
     def _check_count(self, count: int, subject: str) -> None:
         if count != self.size:
@@ -280,7 +280,7 @@ class Cluster:
         return self.status()._repr_html_()
 
 
-def _serialized(value: Any, what: str) -> Payload:
+def serialized(value: Any, what: str) -> Payload:
     try:
         return pack(value)
     except Exception as error:

@@ -11,6 +11,7 @@ from shardviz.checks import whole
 from shardviz.errors import InputError
 from shardviz.runtime.cluster import Cluster, kept_cluster
 from shardviz.runtime.driver.arguments import PerRank, checked_size
+from shardviz.runtime.driver.coordinator import START_TIMEOUT
 from shardviz.runtime.driver.progress import working
 
 if TYPE_CHECKING:
@@ -64,6 +65,11 @@ class Team:
         """Wrap the checks before a run, so that no rank of a job goes on alone."""
         yield
 
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Wrap runs that only load our own code, for which the user's timeout is not meant."""
+        yield
+
     def _backend_and_device(self) -> tuple[str, str]:
         raise NotImplementedError
 
@@ -79,6 +85,19 @@ class _ClusterTeam(Team):
         given = contextlib.nullcontext(self._cluster) if self._cluster else kept_cluster(self.size)
         with given as cluster:
             return cluster._call(_InWorld(fn), shares, args, label, own_code=True)
+
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        if self._cluster is None or self._cluster.timeout is None:
+            yield
+            return
+        with self._cluster._open_turn():
+            timeout = self._cluster.timeout
+            self._cluster.timeout = max(timeout, START_TIMEOUT)
+            try:
+                yield
+            finally:
+                self._cluster.timeout = timeout
 
     def _backend_and_device(self) -> tuple[str, str]:
         return (self._cluster.backend, self._cluster.device) if self._cluster else ("gloo", "cpu")

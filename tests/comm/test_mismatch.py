@@ -56,7 +56,7 @@ def test_a_certain_mismatch_comes_before_an_earlier_wait():
     assert [(one.group, one.position) for one in mismatches(calls)] == [(OTHER, 1), (WORLD, 0)]
 
 
-@pytest.mark.parametrize(("room", "disputed"), [(12, 1), (16, 0), (20, 0), (None, 0)])
+@pytest.mark.parametrize(("room", "disputed"), [(12, 1), (16, 0), (20, 1), (None, 0)])
 def test_a_message_must_fit_its_receiver(room, disputed):
     pair = Group.pair(1, 0)
     send, recv = Call("send", pair, 0, message_bytes=16), Call("recv", pair, 0, message_bytes=room)

@@ -64,9 +64,8 @@ def test_an_error_of_the_users_own_is_raised(cluster):
         mismatched(cluster, dist.all_reduce, lambda x: 1 / 0)
 
 
-def test_a_function_that_destroys_the_group_is_told_not_to(cluster):
-    with pytest.raises(sv.InputError, match="Leave out destroy_process_group"):
-        sv.programs.trace(lambda: dist.destroy_process_group(), ranks=cluster)
+def test_the_clusters_group_outlasts_a_function_that_destroys_it(cluster):
+    sv.programs.trace(lambda: dist.destroy_process_group(), ranks=cluster)
     assert len(sv.programs.trace(dist.barrier, ranks=cluster).collectives) == 1
 
 
@@ -76,7 +75,7 @@ def test_after_a_hang(cluster):
         time.sleep(60 * dist.get_rank())
         dist.barrier()
 
-    sv.programs.trace(dist.barrier, ranks=cluster)  # loading torch takes longer than the timeout
+    cluster.restart()  # the tracer's imports take longer than the timeout
     cluster.timeout = 2
     try:
         report = sv.programs.trace(step, ranks=cluster)
@@ -84,8 +83,9 @@ def test_after_a_hang(cluster):
         cluster.timeout = 600
     assert list(report.parting["did"]) == [
         "issued barrier on world",
-        "got no further than barrier on world",
+        "was outside any collective",
     ]
+    assert report.parting["code"][1] == "time.sleep(60 * dist.get_rank())"
     assert "timeout=2" in report.findings[0].message
 
 
@@ -111,11 +111,11 @@ def test_after_gloo_aborts_on_a_message_that_does_not_fit(cluster):
 
 def test_after_an_abort(cluster, tmp_path):
     def die(x):
-        time.sleep(0.5)
+        time.sleep(1)
         os.abort()
 
     actions, report = mismatched(cluster, dist.all_reduce, die)
-    assert actions["rank 1"] == "got no further than barrier on world"
+    assert actions["rank 1"] == "was outside any collective"
     assert "Rank 1 was killed by signal 6" in report.findings[0].message
     loaded = sv.load(report.save(tmp_path / "mismatched.shardviz"))
-    assert "got no further" in loaded._repr_html_()
+    assert "outside any collective" in loaded._repr_html_()

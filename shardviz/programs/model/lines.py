@@ -36,6 +36,7 @@ def is_library(file: str) -> bool:
 
 def line_at(file: str, line: int, function: str = "") -> Line:
     """A line with its text. A notebook's cell, whose file is a temporary name, becomes "cell 3"."""
+    linecache.checkcache(file)  # a script is edited between traces
     return Line(_cell_name(file) or file, line, function, linecache.getline(file, line).strip())
 
 

@@ -25,15 +25,20 @@ class CallCheck:
         self.keys: list[str] = []  # posted by this rank, and its to remove
         self._name = name
         self._store = internals.store()
+        self._made: Counter[Group | None] = Counter()
 
     def check(self, call: Call, where: str) -> None:
-        signature = call.signature or "send or recv"
-        if call.group and (conflict := self._offer(call.group, call.sequence, signature, where)):
-            self._stop(call.group, call.sequence, signature + where, conflict)
+        group, signature = call.group, call.signature or "send or recv"
+        if group and group.is_pair:  # tags can reorder messages, so their sizes are checked later
+            group = Group.pair(group.members[0], group.members[1])
+        sequence = self._made[group]
+        self._made[group] += 1
+        if group and (conflict := self._offer(group, sequence, signature, where)):
+            self._stop(group, sequence, signature + where, conflict)
 
-    def check_end(self, made: Counter[Group | None]) -> None:
-        """No member may be waiting for this rank in one more call than it has `made`."""
-        me = dist.get_rank()
+    def check_end(self) -> None:
+        """No member may be waiting for this rank in one more call than it has made."""
+        me, made = dist.get_rank(), self._made
         groups = [as_group(group) for group in internals.own_groups()]
         others = [rank for rank in range(dist.get_world_size()) if rank != me]
         groups += [Group.pair(me, other) for other in others]

@@ -68,5 +68,5 @@ class Observer:
         """
 
 
-# By the key of its result in `Role.observed`. `on_rank/tracing.py` lists them.
+# By the key of its result in `Role.observed`. `on_rank/running.py` lists them.
 Observers = Mapping[str, Callable[[], Observer]]

@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from shardviz.errors import InputError
 from shardviz.programs.torch import journal
-from shardviz.programs.torch.journal import AssumedEntry, EndEntry
+from shardviz.programs.torch.journal import TracedWorld
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+    from shardviz.programs.on_rank.running import Traced
+
+_MODULES = ["shardviz.programs.on_rank.running", "torch._dynamo"]
+_FOR_SIMULATION = ["shardviz.programs.on_rank.simulated.simulation", "torch.distributed.checkpoint"]
 _posted: list[str] = []  # this rank's keys in the store, kept until every rank is done with them
 
 
-def prepare(in_job: bool, *, group: ProcessGroup) -> tuple[int, str]:
+def load(in_job: bool, is_simulated: bool, *, group: ProcessGroup) -> None:
+    with _uninterrupted(), contextlib.nullcontext() if in_job else _world_hidden():
+        for name in _MODULES + _FOR_SIMULATION * is_simulated:
+            importlib.import_module(name)
+    if is_simulated:
+        gc.freeze()  # or each fork's collector would search, and so copy, all of torch's objects
+
+
+def prepare(*, group: ProcessGroup) -> tuple[int, str]:
     """This rank's number in the whole world, and the path of its journal."""
     import torch.distributed as dist
 
-    with _uninterrupted(), contextlib.nullcontext() if in_job else _world_hidden():
-        importlib.import_module("shardviz.programs.on_rank.recorder")
     return dist.get_rank(), journal.create()
 
 
@@ -59,54 +69,28 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def record(
-    path: str,
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    name: str,
-    fake_size: int | None,
-    allocate: bool,
-    *,
-    group: ProcessGroup,
-) -> None:
-    """Run `fn` into the journal: in the real world, or as rank 0 of a fake one."""
-    import torch.distributed as dist
-
+def record(path: str, traced: Traced, name: str, in_job: bool, *, group: ProcessGroup) -> None:
+    """Run the function or script on a real rank, into the journal."""
+    from shardviz.collectives.groups import rank_device
+    from shardviz.programs.on_rank import running
     from shardviz.programs.on_rank.call_check import CallCheck
-    from shardviz.programs.on_rank.fake_world import fake_world
-    from shardviz.programs.on_rank.recorder import OpRecorder
-    from shardviz.programs.torch import stack
 
-    call_check = None if fake_size else CallCheck(name)
-    with contextlib.closing(journal.Journal(path)) as log, contextlib.ExitStack() as world:
-        recorder = OpRecorder(log, call_check, with_ops=group.rank() == 0)
+    check = CallCheck(name)
+    with contextlib.closing(journal.Journal(path)) as log:
+        recorder = running.recorder_for(log, check, with_ops=group.rank() == 0)
         del group  # a traceback that held it would keep its sockets open, and other ranks waiting
-
-        def on_assumed() -> None:
-            log.write(AssumedEntry(stack.read(recorder.modules).site.place))
-
-        if fake_size:
-            world.enter_context(fake_world(fake_size, on_assumed, allocate=allocate))
+        stands_in = not in_job and rank_device().type == "cpu"
         try:
-            with recorder.recording():
-                stack.call(fn, args)
-            if not dist.is_initialized():
-                raise InputError(
-                    "The function destroyed the default process group, which is the cluster's. "
-                    "Leave out destroy_process_group, and init_process_group too."
-                )
-        except Exception as error:
-            if call_check and call_check.has_failed:
-                log.write(EndEntry("mismatch"))
-            else:
-                log.write(EndEntry("uneven" if error is recorder.uneven_error else "raised"))
-            raise
-        else:
-            log.write(EndEntry("returned"), flush=True)
-            if call_check:
-                call_check.check_end(recorder.calls_made)
+            running.run(traced, recorder, log, check, stands_in=stands_in)
         finally:
-            _posted[:] = call_check.keys if call_check else []
+            _posted[:] = check.keys
+
+
+def simulate(*run: Any, group: ProcessGroup) -> TracedWorld:
+    """Trace a world that was not started, in forks of this process. See `SimulatedRun`."""
+    from shardviz.programs.on_rank.simulated import simulation
+
+    return simulation.simulate(simulation.SimulatedRun(*run))
 
 
 def collect(path: str, *, group: ProcessGroup) -> list[Any]:

@@ -1,5 +1,7 @@
 """What each of torch's collective ops is, and what it moves."""
 
+import functools
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -36,8 +38,9 @@ _KINDS = {
     "batchp2p": "batch",
 }
 _INPUTS = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensors", "tensor")
-_OUTPUTS = ("output", "outputs", "output_tensor", "output_tensors", "output_lists")
+_OUTPUTS = ("output", "outputs", "output_tensor", "output_tensors", "output_lists", "out")
 _REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
 
 
 class DispatchedCall(NamedTuple):
@@ -49,6 +52,7 @@ class DispatchedCall(NamedTuple):
     tensor: torch.Tensor | None
 
 
+@functools.cache
 def kind_of(op: Any) -> str | None:
     if op.namespace not in NAMESPACES:
         return None
@@ -57,7 +61,21 @@ def kind_of(op: Any) -> str | None:
 
 
 def as_group(process_group: dist.ProcessGroup) -> Group:
-    return Group(dist.get_process_group_ranks(process_group), process_group.group_name)
+    if process_group not in _groups:
+        members = dist.get_process_group_ranks(process_group)
+        _groups[process_group] = Group(members, process_group.group_name)
+    return _groups[process_group]
+
+
+def tensors_of(arguments: dict[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """What a collective is given, and the others that it fills."""
+    inputs, outputs = (list(tensors_in(map(arguments.get, one))) for one in (_INPUTS, _OUTPUTS))
+    return inputs, outputs
+
+
+def reduction_of(arguments: dict[str, Any]) -> str:
+    reduction = arguments.get("reduce_op", "")
+    return reduction.lower() if isinstance(reduction, str) else _REDUCTIONS[reduction.op()]
 
 
 def calls_of(
@@ -69,14 +87,14 @@ def calls_of(
     """
     process_group = internals.group_of(arguments)
     if kind == "batch":
-        batch = zip(arguments["op_list"], arguments["peer_list"], arguments["tensors"], strict=True)
-        for name, peer, tensor in batch:
-            yield _message(name.removeprefix("i"), process_group, peer, [tensor], made)
+        lists = (arguments[name] for name in ("op_list", "peer_list", "tag_list", "tensors"))
+        for name, peer, tag, tensor in zip(*lists, strict=True):
+            yield _message(name.removeprefix("i"), process_group, peer, tag, [tensor], made)
         return
-    inputs, outputs = (list(tensors_in(map(arguments.get, one))) for one in (_INPUTS, _OUTPUTS))
+    inputs, outputs = tensors_of(arguments)
     if kind in (Kind.SEND, Kind.RECV):
         peer = arguments.get("dst", arguments.get("src"))
-        yield _message(kind, process_group, peer, inputs, made)
+        yield _message(kind, process_group, peer, arguments["tag"], inputs, made)
         return
     group = as_group(process_group)
     if kind == Kind.BARRIER:
@@ -97,6 +115,7 @@ def _message(
     kind: str,
     process_group: dist.ProcessGroup,
     peer: int | None,
+    tag: int,
     tensors: list[torch.Tensor],
     made: Counter[Group | None],
 ) -> DispatchedCall:
@@ -104,7 +123,8 @@ def _message(
     pair, moved = None, 0
     if peer is not None:
         me, other = dist.get_rank(), dist.get_global_rank(process_group, peer)
-        pair = Group.pair(me, other) if kind == Kind.SEND else Group.pair(other, me)
+        name = f"{process_group.group_name}/{0 if tensors[0].is_cuda else tag}"  # NCCL has no tags
+        pair = Group.pair(me, other, name) if kind == Kind.SEND else Group.pair(other, me, name)
         moved = size_of(tensors) if kind == Kind.SEND else 0
     call = Call(kind, pair, made[pair], message_bytes=size_of(tensors[0]))
     return DispatchedCall(call, process_group, moved, tensors[0])
@@ -118,9 +138,6 @@ def _call(
     given: list[torch.Tensor],
     outputs: list[torch.Tensor],
 ) -> Call:
-    reduction = arguments.get("reduce_op", "")
-    if not isinstance(reduction, str):
-        reduction = _REDUCTIONS[reduction.op()]
     elements = sum(one.numel() for one in given)
     if kind == Kind.ALL_GATHER:  # the ranks' inputs may differ in size
         elements = sum(one.numel() for one in outputs) or elements * group.size
@@ -132,7 +149,7 @@ def _call(
         sequence,
         sizes=(elements,),
         dtypes=(dtype_name(given[0].dtype) if given else "nothing",),
-        reduction=reduction.lower(),
+        reduction=reduction_of(arguments),
         root=None if root is None else group.members[root],
         splits=_split_sizes(arguments, given, outputs, group.size) if is_split else None,
     )

@@ -1,91 +1,176 @@
-"""A trace that stopped: at a collective mismatch, or at heads that a mesh does not divide."""
+"""How a trace ended: well, with ranks that disagree, or at heads that a mesh does not divide."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from shardviz.comm.kinds import Kind
 from shardviz.comm.mismatch import Mismatch, mismatches
-from shardviz.errors import RankError
+from shardviz.errors import InputError, RankError
 from shardviz.programs.model.lines import label, line_at
 from shardviz.programs.model.program import Program
-from shardviz.programs.torch.journal import CallEntry, Journals, ending, only
+from shardviz.programs.torch.journal import (
+    AssumedEntry,
+    CallEntry,
+    CreationEntry,
+    ErrorEntry,
+    Journals,
+    PieceEntry,
+    Place,
+    StuckEntry,
+    TracedWorld,
+    distinct,
+    ending,
+    only,
+)
 from shardviz.programs.torch.program import JournalMerger
 from shardviz.report import Finding
 from shardviz.text import listed, name_ranks
 
+_SAME_CALLS = "Every rank of a group must issue the same collectives, in the same order."
+Actions = dict[int, tuple[str, Place | None]]  # by rank, what it did and where
 
-def stopped_program(journals: Journals, error: RankError, fake_size: int | None) -> Program | None:
+
+class _Disagreement(NamedTuple):
+    at: str
+    actions: Actions
+    rule: str
+
+
+def finished_program(world: TracedWorld) -> Program:
+    """Ranks can disagree and still reach their end. A simulated rank's error is raised here."""
+    for rank, entries in world.journals.items():
+        for summary, shown, is_bad_input in only(ErrorEntry, entries):
+            if is_bad_input:
+                raise InputError(shown)
+            error = RankError(f"Simulated rank {rank} {summary}\n\n{shown}".rstrip(), rank)
+            if ending(entries) != "uneven" or not (program := stopped_program(world, error)):
+                raise error
+            return program
+    found = _wrong_pieces(world.journals) or _different_calls(world.journals, "")
+    if found and world.ranks_of and (guesses := distinct(AssumedEntry, world.journals)):
+        # Real ranks would have told each other, so this only shows that they do not hold the same.
+        changed = next(place for _, place in found.actions.values() if place)
+        found, world = None, world._replace(deciding=[*world.deciding, (guesses[0].place, changed)])
+    if found:
+        return _with_disagreement(JournalMerger(world, is_whole=False).program(), found)
+    return JournalMerger(world).program()
+
+
+def stopped_program(world: TracedWorld, error: RankError) -> Program | None:
     """The program as far as it got, if its sharding stopped it, and not some other mistake."""
-    how = "" if error.rank is None else ending(journals[error.rank])
-    if how == "raised":
+    how = "" if error.rank is None else ending(world.journals[error.rank])
+    failure = str(error).splitlines()[0]
+    found = _wrong_pieces(world.journals)
+    if not found and how not in ("raised", "uneven"):
+        found = _different_calls(world.journals, failure)
+    if not found and how != "uneven":
         return None
-    program, failure = JournalMerger(journals, fake_size).program(), str(error).splitlines()[0]
-    if how == "uneven":
-        where = label(program.uneven_splits[-1].where)
-        headline = f"The program stops at {where}: its heads do not divide the mesh"
-        finding, tables = Finding("program-stopped", "error", failure), {}
-    elif not fake_size and (mismatch := _first_mismatch(journals)):
-        headline, finding, table = _described(mismatch, journals, failure)
-        tables = {"parting": table}  # the frame's released name
-    else:
-        return None
-    findings = [finding, *program.findings]
-    return dataclasses.replace(program, stopped=headline, findings=findings, tables=tables)
+    program = JournalMerger(world, is_whole=False).program()
+    if found:
+        return _with_disagreement(program, found)
+    where = label(program.uneven_splits[-1].where)
+    return dataclasses.replace(
+        program,
+        stopped=f"The program stops at {where}: its heads do not divide the mesh",
+        findings=[Finding("program-stopped", "error", failure), *program.findings],
+    )
 
 
-def _first_mismatch(journals: Journals) -> Mismatch | None:
-    calls = {rank: [one.call for one in only(CallEntry, own)] for rank, own in journals.items()}
-    returned = {rank for rank, own in journals.items() if ending(own) == "returned"}
-    return next(iter(mismatches(calls, returned)), None)
-
-
-def _described(
-    mismatch: Mismatch, journals: Journals, failure: str
-) -> tuple[str, Finding, pd.DataFrame]:
-    """`failure` says how the run ended, in case the ranks did not stop by themselves."""
-    actions: dict[tuple[str, str, str], list[int]] = {}
-    for rank in sorted([*mismatch.signatures, *mismatch.absent]):
-        actions.setdefault(_action(rank, mismatch, journals), []).append(rank)
+def _with_disagreement(program: Program, found: _Disagreement) -> Program:
+    alike: dict[tuple[str, str, str], list[int]] = {}
+    for rank, (did, place) in sorted(found.actions.items()):
+        line = place and line_at(*place)
+        action = (did, label(line), line.code) if line else (did, "", "")
+        alike.setdefault(action, []).append(rank)
     # The odd ones out come first.
-    by_size = sorted(actions.items(), key=lambda item: len(item[1]))
+    by_size = sorted(alike.items(), key=lambda item: len(item[1]))
     rows = [(name_ranks(ranks), *action) for action, ranks in by_size]
     told = [f"{ranks} {did}{f' at {where}' if where else ''}" for ranks, did, where, _ in rows]
-    number, cause = mismatch.position + 1, "" if mismatch.is_certain else f"{failure} "
-    message = (
-        f"At collective {number:,}, {listed(told, 4)}. {cause}"
-        "Every rank of a group must issue the same collectives, in the same order."
-    )
-    return (
-        f"Collective mismatch at collective {number:,}: {told[0]}, unlike {rows[-1][0]}",
-        Finding("ranks-part", "error", message),
-        pd.DataFrame(rows, columns=["ranks", "did", "where", "code"]),
+    unlike = f", unlike {rows[-1][0]}" if len(rows) > 1 else ""
+    finding = Finding("ranks-part", "error", f"At {found.at}, {listed(told, 4)}. {found.rule}")
+    return dataclasses.replace(
+        program,
+        stopped=f"Collective mismatch at {found.at}: {told[0]}{unlike}",
+        findings=[finding, *program.findings],
+        # "parting" is the frame's released name.
+        tables={"parting": pd.DataFrame(rows, columns=["ranks", "did", "where", "code"])},
     )
 
 
-def _action(rank: int, mismatch: Mismatch, journals: Journals) -> tuple[str, str, str]:
-    """What a rank did, where, and that line's code."""
-    issued = only(CallEntry, journals[rank])
+def _issued(entries: Sequence[Any]) -> list[CallEntry | CreationEntry]:
+    return [one for one in entries if isinstance(one, CallEntry | CreationEntry)]
+
+
+def _different_calls(journals: Journals, failure: str) -> _Disagreement | None:
+    """`failure` says how the run ended, in case the ranks did not stop by themselves."""
+    calls = {rank: [one.call for one in _issued(own)] for rank, own in journals.items()}
+    returned = {rank for rank, own in journals.items() if ending(own) == "returned"}
+    if not (found := mismatches(calls, returned)):
+        return None
+    mismatch = found[0]
+    ranks = [*mismatch.signatures, *mismatch.absent]
+    actions = {rank: _action(rank, mismatch, journals[rank]) for rank in ranks}
+    rule = _SAME_CALLS
+    if any(did.startswith("called new_group") for did, _ in actions.values()):
+        rule = "Every rank must create every group, in the same order, even if it is no member."
+    elif mismatch.group.is_pair and not mismatch.absent:
+        rule = "A send and its receive must be of the same size."
+    cause = "" if mismatch.is_certain else f"{failure} "
+    return _Disagreement(f"collective {mismatch.position + 1:,}", actions, cause + rule)
+
+
+def _action(rank: int, mismatch: Mismatch, entries: Sequence[Any]) -> tuple[str, Place | None]:
+    issued = _issued(entries)
     if rank in mismatch.signatures:
         entry = issued[mismatch.positions[rank]]
-        did = f"issued {_words(entry, mismatch.signatures[rank])}"
-    elif ending(journals[rank]) == "returned":
-        return "returned", "", ""
-    elif not issued:
-        return "issued nothing", "", ""
-    else:
-        entry = issued[-1]
-        did = f"got no further than {_words(entry, entry.call.signature)}"
-    where = line_at(*entry.site.place)
-    return did, label(where), where.code
+        verb = "called" if isinstance(entry, CreationEntry) else "issued"
+        return f"{verb} {_words(entry, mismatch.signatures[rank])}", entry.site.place
+    if ending(entries) == "returned":
+        return "returned", None
+    moves = [one for one in entries if isinstance(one, CallEntry | CreationEntry | StuckEntry)]
+    if moves and isinstance(moves[-1], StuckEntry) and not moves[-1].in_collective:
+        return "was outside any collective", moves[-1].place
+    if not issued:
+        return "issued nothing", None
+    entry = issued[-1]
+    return f"got no further than {_words(entry, entry.call.signature)}", entry.site.place
 
 
-def _words(entry: CallEntry, signature: str) -> str:
+def _words(entry: CallEntry | CreationEntry, signature: str) -> str:
     kind, group = entry.call.kind, entry.call.group
-    if group is None:
+    if group is None or isinstance(entry, CreationEntry):
         return kind
     if not group.is_pair:
         return f"{signature} on {entry.axes[0]}"
     sender, receiver = group.members
     way = f"to {receiver}" if kind == Kind.SEND else f"from {sender}"
     return " ".join(filter(None, [kind, signature, way]))
+
+
+def _wrong_pieces(journals: Journals) -> _Disagreement | None:
+    """The first DTensor whose local tensors are not the shards of one shape."""
+    made: dict[tuple[Any, ...], dict[int, PieceEntry]] = {}
+    for rank, entries in journals.items():
+        turns: dict[Any, int] = {}
+        for one in only(PieceEntry, entries):
+            key = one.place, one.mesh
+            turns[key] = turns.get(key, 0) + 1
+            made.setdefault((*key, turns[key]), {})[rank] = one
+    for pieces in made.values():
+        wholes = {one.whole for one in pieces.values()}
+        if len(wholes) > 1 or any(one.shape != one.expected for one in pieces.values()):
+            actions: Actions = {r: (_piece_words(one), one.place) for r, one in pieces.items()}
+            rule = (
+                "Each local tensor must be the piece that torch.chunk would give its rank. Where "
+                "the pieces are uneven, pass from_local the whole shape and stride."
+            )
+            return _Disagreement("DTensor.from_local", actions, rule)
+    return None
+
+
+def _piece_words(piece: PieceEntry) -> str:
+    words = f"passed {list(piece.shape)} as its shard of {list(piece.whole)}"
+    return words if piece.shape == piece.expected else f"{words}, which is {list(piece.expected)}"

@@ -1,8 +1,9 @@
-"""All of torch's private API that tracing leans on."""
+"""The private API of torch's that tracing leans on."""
 
-import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -10,35 +11,56 @@ import torch
 import torch.distributed as dist
 
 from shardviz.errors import ShardvizError
+from shardviz.programs.torch.patches import Patches
 
 TRIED = "2.13"
+TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
 try:
-    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.autograd.graph import _engine_run_backward as run_backward
+    from torch.distributed._composable_state import _get_module_state
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
     from torch.distributed.distributed_c10d import (
         _get_default_store,
         _resolve_process_group,
         _world,
     )
+    from torch.distributed.distributed_c10d import _new_group_with_tag as create_group
+    from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty as fsdp_chunks
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+    from torch.distributed.pipelining.stage import _PipelineStageBase as PipelineStageBase
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._collective_utils import shard_dim_alltoall
     from torch.distributed.tensor._dispatch import OpDispatcher
     from torch.distributed.tensor._redistribute import redistribute_local_tensor
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache as clear_sharding_cache
+    from torch.library import _scoped_library as scoped_library
+    from torch.optim.optimizer import _get_capturable_supported_devices as capturable_devices
+    from torch.overrides import _get_current_function_mode_stack as function_modes
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers the backend
+    from torch.utils._device import DeviceContext
+    from torch.utils._device import _device_constructors as device_constructors
+    from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices as foreach_devices
     from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
     def _code(function: Any) -> CodeType:
         return inspect.unwrap(function).__code__
 
     MODULE_CALL = _code(torch.nn.Module._call_impl)
-    BACKWARD_CALL = _code(torch.autograd.graph._engine_run_backward)
+    BACKWARD_CALL = _code(run_backward)
     RESHARD = _code(redistribute_local_tensor)
     RESHARD_OPERANDS = _code(OpDispatcher.redistribute_local_args)
     ALL_TO_ALL = _code(shard_dim_alltoall)
     FSDP_UNSHARD = _code(FSDPParamGroup.unshard)
     FSDP_REDUCE = _code(FSDPParamGroup.post_backward)
+    storage_at = torch._C._construct_storage_from_data_pointer
+    swap_memory: Any = torch.UntypedStorage._swap_data_ptr_  # type: ignore[attr-defined]
+    all_to_all = torch.ops._dtensor.shard_dim_alltoall
+    WAIT = torch.ops._c10d_functional.wait_tensor.default
+    without_function_modes = torch._C.DisableTorchFunction
+    _FAKE = torch._C._TorchDispatchModeKey.FAKE
 except (ImportError, AttributeError) as error:
     raise ShardvizError(
         f"Tracing needs a private part of torch that {torch.__version__} lacks ({error}). "
@@ -46,32 +68,33 @@ except (ImportError, AttributeError) as error:
     ) from error
 
 __all__ = [
+    "DeviceContext",
+    "FSDPParamGroup",
     "FakeTensor",
-    "FakeTensorMode",
+    "PipelineStageBase",
     "TorchDispatchMode",
+    "capturable_devices",
     "clear_sharding_cache",
-    "unset_fake_temporarily",
+    "create_group",
+    "device_constructors",
+    "foreach_devices",
+    "fsdp_chunks",
+    "function_modes",
+    "run_backward",
+    "scoped_library",
+    "shard_dim_alltoall",
+    "without_dispatch_modes",
 ]
 
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+# As they are before a trace changes them.
+arange, empty, empty_strided, full = torch.arange, torch.empty, torch.empty_strided, torch.full
+as_numpy = torch.Tensor.numpy
 
 
-@contextlib.contextmanager
-def marking_autograd_nodes(mark: Callable[[], str]) -> Iterator[None]:
+def mark_autograd_nodes(patches: Patches, mark: Callable[[], str]) -> None:
     """Have each new autograd node keep `mark()`, where anomaly mode would keep a slow traceback."""
-    with (
-        replaced(torch.fx.traceback, "format_stack", lambda: [mark()]),
-        torch.autograd.set_detect_anomaly(True, check_nan=False),
-    ):
-        yield
+    patches.set(torch.fx.traceback, "format_stack", lambda: [mark()])
+    patches.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
 
 
 def running_node_mark() -> Any:
@@ -86,6 +109,22 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_fake_mode() -> bool:
+    """Whether ops only work out shapes, as when DTensor propagates shardings."""
+    return torch._C._get_dispatch_mode(_FAKE) is not None
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """What autograd would have run in place of an op. In inference mode it has not."""
+    keys, has = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
+    name, own = op.name(), (keys.CPU, keys.CompositeExplicitAutograd)
+    if not torch._C._dispatch_has_kernel(name) or any(has(name, key) for key in own):
+        return None
+    if has(name, keys.CompositeImplicitAutograd):
+        return functools.partial(op._op_dk, keys.CompositeImplicitAutograd)
+    return None
+
+
 def reshard_arguments(frame: FrameType) -> tuple[torch.Tensor, Any, Any]:
     """From a frame of `RESHARD`: the tile, and its specs before and after."""
     variables = frame.f_locals
@@ -98,14 +137,34 @@ def resharded_operand(frame: FrameType) -> tuple[str, int]:
     return str(variables["suggested_input_schema"].op.overloadpacket), variables["i"]
 
 
-def fsdp_unit(frame: FrameType) -> tuple[torch.nn.Module, Any]:
-    """From a frame of `FSDP_UNSHARD` or `FSDP_REDUCE`: the module and the mesh that it serves."""
+def fsdp_unit(frame: FrameType) -> tuple[Sequence[torch.nn.Module], Any]:
+    """From a frame of `FSDP_UNSHARD` or `FSDP_REDUCE`: the modules and the mesh that it serves."""
     unit = frame.f_locals["self"]
-    return unit.modules[0], unit.mesh_info.mesh
+    return unit.modules, unit.mesh_info.mesh
+
+
+def fsdp_payload(frame: FrameType) -> tuple[Any, bool, list[str]]:
+    """From such a frame: the unit, whether it is a root, and the parameters that it moves."""
+    variables = frame.f_locals
+    unit = variables["self"]
+    moved = variables.get("fsdp_params_with_grad", unit.fsdp_params)
+    return unit, not unit._module_fqn, [one._param_fqn or "?" for one in moved]
+
+
+def fsdp_shards(model: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each parameter that FSDP may have put in a module for a while, with the one that lasts."""
+    for module in model.modules():
+        for unit in getattr(_get_module_state(module), "_fsdp_param_groups", ()):
+            for one in unit.fsdp_params:
+                for name in ("_unsharded_param", "_sharded_post_forward_param"):
+                    if (passing := getattr(one, name, None)) is not None:
+                        yield passing, one.sharded_param
 
 
 def tile(tensor: torch.Tensor) -> torch.Tensor:
     """What this rank holds of a tensor, without running any op."""
+    if type(tensor) is torch.Tensor:
+        return tensor
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return local.elem if isinstance(local, AsyncCollectiveTensor) else local
 
@@ -114,15 +173,33 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    """A number that a tensor shares with its views, and with a DTensor made of it."""
+def storage_of(tensor: torch.Tensor) -> Any:
+    """An object that a tensor shares with its views, and with a DTensor made of it."""
     local = tile(tensor)
-    return local.untyped_storage()._cdata if torch._C._has_storage(local) else id(local)
+    return local.untyped_storage() if torch._C._has_storage(local) else local
 
 
 def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = (argument.name for argument in op._schema.arguments)
-    return dict(zip(names, args, strict=False)) | kwargs
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
+
+
+@functools.cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def keyword_names(op: Any) -> tuple[str, ...]:
+    return tuple(one.name for one in op._schema.arguments if one.kwarg_only)
+
+
+def written_arguments(op: Any) -> tuple[str, ...]:
+    """The names of those that an op changes in place."""
+    arguments = op._schema.arguments
+    return tuple(one.name for one in arguments if one.alias_info and one.alias_info.is_write)
+
+
+def result_count(op: Any) -> int:
+    return len(op._schema.returns)
 
 
 def group_of(arguments: dict[str, Any]) -> dist.ProcessGroup:
@@ -144,33 +221,28 @@ def root_mesh(mesh: Any) -> Any:
     return mesh._get_root_mesh()
 
 
+def meshes_like(mesh: Any) -> Any:
+    """The ranks of a mesh, and of those that stand beside it in its root: [meshes, *shape]."""
+    return mesh._layout.remap_to_tensor(mesh._rank_map).numpy()
+
+
 def group_names(mesh: Any) -> list[str]:
     """By axis; none on a rank outside the mesh."""
     return getattr(mesh, "_dim_group_names", [])
 
 
-def join_fake_world(size: int) -> None:
-    """Become rank 0 of a world whose collectives do nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.destroy_process_group()
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-
-
 def finished_work(result: list[torch.Tensor]) -> Any:
-    """A collective's handle, as ops return it."""
+    """A collective's handle. DDP reads a gradient from its future."""
     future: Any = torch.futures.Future()
     future.set_result(result)
     c10d: Any = torch._C._distributed_c10d
-    return c10d._create_work_from_future(future).boxed()
+    return c10d._create_work_from_future(future)
 
 
-def skipping_ddp_checks() -> contextlib.AbstractContextManager[None]:
-    """DDP compares the ranks' shapes through the values of tensors, which fake ones lack."""
-    name = "_verify_param_shape_across_processes"
-    return replaced(torch.nn.parallel.distributed, name, lambda *_: None)
-
-
-def forget_fake_tensors(mode: FakeTensorMode) -> None:
-    """Drop the mode's weak references, which keep `Module.to` from swapping a parameter."""
-    mode.fake_tensor_converter.meta_converter.tensor_memo.clear()
+def work_of(result: Any) -> Any:
+    """The handle that Python will be given for what a `c10d` op returned, if any."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    try:
+        return dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+    except RuntimeError:  # NCCL has none for a call on the current stream
+        return None

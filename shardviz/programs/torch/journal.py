@@ -47,6 +47,22 @@ class CallEntry(NamedTuple):
     stands_for_all_to_all: bool
     reshard: int | None  # the redistribution that it is a step of
     source: int | None  # the op that made the tensor
+    step: int = 0  # of a script; -1 until its first step begins
+    is_routed: bool = False  # its sizes follow from routing that was taken to be balanced
+
+
+class CreationEntry(NamedTuple):
+    """A process group that this rank was about to create, which all ranks must do together."""
+
+    call: Call
+    site: CallSite
+    members: Sequence[int]
+
+
+class GradientEntry(NamedTuple):
+    """What this op received was a gradient."""
+
+    op: int
 
 
 class OpEntry(NamedTuple):
@@ -60,10 +76,21 @@ class OpEntry(NamedTuple):
 
 
 class ParameterEntry(NamedTuple):
-    """A parameter."""
+    """A parameter that is live at the end."""
 
     name: str
     tensor: TensorInfo
+    tiles: Any = None  # of an uneven DTensor in a simulated world: bytes by rank, or -1
+
+
+class PieceEntry(NamedTuple):
+    """A local tensor that the user's code declared to be this rank's shard of a DTensor."""
+
+    place: Place
+    mesh: Sequence[int]  # its ranks
+    shape: tuple[int, ...]
+    whole: tuple[int, ...]
+    expected: tuple[int, ...]  # the shape of this rank's shard of that
 
 
 class RoundTripEntry(NamedTuple):
@@ -84,9 +111,43 @@ class UnevenEntry(NamedTuple):
 
 
 class AssumedEntry(NamedTuple):
-    """A value was read from a tensor that has none."""
+    """A simulated rank read a value that it cannot know."""
 
     place: Place
+    how: str  # "mirrored", "routed" or "made up"
+    use: str  # "numbers" or "branches"
+
+
+class ErrorEntry(NamedTuple):
+    """What ended a simulated rank."""
+
+    summary: str  # it follows the rank's name
+    traceback: str = ""
+    is_bad_input: bool = False  # then `traceback` is the message
+
+
+class WriteEntry(NamedTuple):
+    """A simulated rank was kept from changing a file."""
+
+    path: str
+
+
+class StuckEntry(NamedTuple):
+    """Where a rank has stood for a while."""
+
+    place: Place
+    in_collective: bool
+
+
+class StepsEntry(NamedTuple):
+    """Which of a script's steps the report is about."""
+
+    reported: int
+    ended_by: str  # empty if no step was found, so that the report is about all of the script
+
+
+class ObservedEntry(NamedTuple):
+    results: dict[str, Any]
 
 
 class EndEntry(NamedTuple):
@@ -99,10 +160,26 @@ class MeshEntry(NamedTuple):
     """The axes of a device mesh, with their sizes."""
 
     axes: tuple[tuple[str, int], ...]
+    root: int  # the same for meshes that are views of one
+    is_root: bool
+
+
+class TracedWorld(NamedTuple):
+    """The journals of the ranks that were traced. The rest is for a simulated world."""
+
+    journals: Journals
+    size: int
+    ranks_of: Mapping[int, Sequence[int]] | None = None  # those that each role's rank stands for
+    unsure: Sequence[int] = ()  # ranks that may do otherwise than their role
+    deciding: Sequence[tuple[Place, Place]] = ()  # a made-up value, and a collective it changes
 
 
 def only(kind: type[Entry], entries: Iterable[Any]) -> list[Entry]:
     return [entry for entry in entries if isinstance(entry, kind)]
+
+
+def distinct(kind: type[Entry], journals: Journals) -> list[Entry]:
+    return list(dict.fromkeys(one for own in journals.values() for one in only(kind, own)))
 
 
 def ending(entries: Iterable[Any]) -> str:
@@ -113,10 +190,10 @@ class Journal:
     """A file on the rank's own machine, so that its replacement can still read it."""
 
     def __init__(self, path: str) -> None:
-        self._file = open(path, "ab")  # noqa: SIM115
+        self._file = open(path, "wb")  # noqa: SIM115
 
-    def write(self, entry: tuple[Any, ...], *, flush: bool = False) -> None:
-        pickle.dump(entry, self._file)
+    def write(self, *entries: Any, flush: bool = False) -> None:
+        self._file.write(pickle.dumps(entries))  # in one piece, as two threads write
         if flush:
             self._file.flush()
 
@@ -133,9 +210,9 @@ def create() -> str:
 
 def take(path: str) -> list[Any]:
     """Read a journal and remove it. A killed rank may have left half an entry at its end."""
-    entries = []
+    entries: list[Any] = []
     with open(path, "rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
         os.unlink(path)
         while True:
-            entries.append(pickle.load(file))
+            entries += pickle.load(file)
     return entries

@@ -1,42 +1,47 @@
 """The ranks' journals as one program."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from shardviz.comm.group import Group, Groups
 from shardviz.comm.kinds import Kind
 from shardviz.comm.mismatch import matched
-from shardviz.programs.model.lines import line_at, places
+from shardviz.programs.model.lines import line_at
 from shardviz.programs.model.program import (
     Collective,
     Edge,
     Op,
     Parameter,
+    Phase,
     Program,
+    Role,
     RoundTrip,
     UnevenSplit,
 )
+from shardviz.programs.torch import findings
 from shardviz.programs.torch.journal import (
-    AssumedEntry,
     CallEntry,
-    Journals,
+    GradientEntry,
     MeshEntry,
+    ObservedEntry,
     OpEntry,
     ParameterEntry,
-    Place,
     RoundTripEntry,
+    StepsEntry,
     TensorInfo,
+    TracedWorld,
     UnevenEntry,
+    distinct,
     only,
 )
-from shardviz.report import Finding
-from shardviz.text import byte_size, counted
-
-_MEASURED = "Bytes are the least that each collective needs for the tensors that the ranks passed."
-_COMPUTED = "Only rank 0 was traced; every other is taken to do as it does."
+from shardviz.text import byte_size
 
 
 @dataclass
@@ -46,8 +51,13 @@ class _MergedCall:
     order: int
     rank: int
     entry: CallEntry
-    moved_bytes: int = 0
+    moved: Fraction = Fraction(0)
     groups: set[Group] = field(default_factory=set)
+    calls: list[tuple[int, int]] = field(default_factory=list)  # each rank, and its call's number
+
+    @property
+    def moved_bytes(self) -> int:
+        return round(self.moved)
 
 
 def _side_by_side(groups: frozenset[Group]) -> Groups:
@@ -55,61 +65,111 @@ def _side_by_side(groups: frozenset[Group]) -> Groups:
 
 
 class JournalMerger:
-    """With `fake_size`, the one journal stands for so many ranks."""
+    """Of a script, the reported step and the setup are kept, unless it did not get that far."""
 
-    def __init__(self, journals: Journals, fake_size: int | None) -> None:
-        self._journals, self._fake_size = journals, fake_size
-        self._first_rank, self._first = next(iter(journals.items()))
+    def __init__(self, world: TracedWorld, *, is_whole: bool = True) -> None:
+        self._world, self._is_whole = world, is_whole
+        self._ranks_of = world.ranks_of or {rank: [rank] for rank in world.journals}
+        self._journals = {rank: world.journals[rank] for rank in self._ranks_of}
+        self._first_rank, self._first = next(iter(self._journals.items()))
         self._line = functools.cache(lambda place: line_at(*place))
         self._groups = functools.cache(_side_by_side)
-        self._rows = self._merge()
+        self._every_row = self._merge()
+        self._rows = list(self._reported(self._every_row))
 
     def program(self) -> Program:
         ops = only(OpEntry, self._first)
         known = {one.op for one in ops}
-        meshes = [axis for one in only(MeshEntry, self._first) for axis in one.axes]
+        costs = [(row.entry, row.moved_bytes) for row in self._every_row]
+        kept = [(row.entry, row.moved_bytes) for row in self._rows]
         return Program(
             framework="torch",
-            mesh=dict(meshes) or {"world": self._fake_size or len(self._journals)},
+            mesh=self._mesh(),
             collectives=[self._collective(row, known) for row in self._rows],
-            ops=[self._op(one) for one in ops],
+            ops=list(self._ops(ops)),
             edges=list(self._edges(ops, known)),
             parameters=list(self._parameters()),
+            roles=list(self._roles()),
             round_trips=list(self._round_trips()),
             uneven_splits=[
                 UnevenSplit(where=self._line(place), parts=parts, axes=axes, ways=ways)
-                for place, parts, axes, ways in self._distinct(UnevenEntry)
+                for place, parts, axes, ways in distinct(UnevenEntry, self._journals)
             ],
-            findings=list(self._findings()),
-            caveat=_COMPUTED if self._fake_size else _MEASURED,
+            findings=[
+                *findings.of_calls(kept),
+                *findings.of_world(self._world),
+                *(findings.of_steps(self._first, costs) if self._is_whole else ()),
+            ],
+            caveat=findings.caveat(self._world, is_whole=self._is_whole),
         )
 
-    def _distinct(self, kind: Any) -> list[Any]:
-        return list(dict.fromkeys(e for one in self._journals.values() for e in only(kind, one)))
+    def _mesh(self) -> dict[str, int]:
+        """A mesh may be cut into axes in several ways. The one that carries the most counts."""
+        moved: Counter[str] = Counter()
+        for row in self._rows:
+            moved[row.entry.axes[0]] += row.moved_bytes + 1
+        views: dict[int, list[MeshEntry]] = {}
+        for one in only(MeshEntry, self._first):
+            views.setdefault(one.root, []).append(one)
+
+        def merit(view: MeshEntry) -> tuple[bool, int]:
+            return len(view.axes) > 1, sum(moved[name] for name, _ in view.axes)
+
+        chosen = (max(alike, key=merit) for alike in views.values())
+        return dict(axis for one in chosen for axis in one.axes) or {"world": self._world.size}
 
     def _merge(self) -> list[_MergedCall]:
-        issued = {rank: only(CallEntry, journal) for rank, journal in self._journals.items()}
+        issued = {rank: _calls(journal) for rank, journal in self._journals.items()}
         turns: dict[tuple[int, int], tuple[Any, ...]] = {}
         for rank, own in issued.items():
             seen: Counter[tuple[Any, ...]] = Counter()
             for order, entry in enumerate(own):
-                alike = entry.call.kind, entry.site, entry.axes, entry.cause, entry.group_size
+                alike = *_likeness(entry), entry.step
                 seen[alike] += 1
                 turns[rank, order] = *alike, seen[alike]
         rows: dict[tuple[Any, ...], _MergedCall] = {}
         for members in matched({rank: [one.call for one in own] for rank, own in issued.items()}):
             rank, order = next(iter(members.items()))
             entry = issued[rank][order]
-            moved = sum(issued[one][at].group_bytes for one, at in members.items()) // len(members)
-            if self._fake_size:
-                members_each = 1 if entry.call.kind == Kind.SEND else entry.group_size
-                moved = moved * self._fake_size // members_each
+            sharers = len(members)
+            if self._world.ranks_of and entry.call.kind != Kind.SEND:
+                sharers = entry.group_size
+            told = (issued[r][at].group_bytes * len(self._ranks_of[r]) for r, at in members.items())
             row = rows.setdefault(turns[rank, order], _MergedCall(order, rank, entry))
-            row.moved_bytes += moved
+            row.moved += Fraction(sum(told), sharers)
             row.groups.update([entry.call.group] if entry.call.group else [])
+            row.calls += members.items()
             if rank < row.rank:
                 row.order, row.rank, row.entry = order, rank, entry
         return sorted(rows.values(), key=lambda row: (row.order, row.rank))
+
+    def _reported(self, rows: list[_MergedCall]) -> Iterator[_MergedCall]:
+        """What other steps do and the reported one does not, as DDP's second, is setup too."""
+        steps = {rank: only(StepsEntry, own) for rank, own in self._journals.items()}
+
+        def is_in_step(row: _MergedCall) -> bool:
+            if not steps[row.rank]:
+                return True
+            reported, ended_by = steps[row.rank][0]
+            if not self._is_whole:
+                return row.entry.step >= 0
+            return row.entry.step == reported or not ended_by
+
+        steady = {_likeness(row.entry) for row in rows if is_in_step(row)}
+        for row in rows:
+            if is_in_step(row):
+                yield row
+            elif row.entry.step < 0 or _likeness(row.entry) not in steady:
+                yield dataclasses.replace(row, entry=_in_phase(row.entry, "setup"))
+
+    def _roles(self) -> Iterator[Role]:
+        rows: dict[int, dict[int, int]] = {rank: {} for rank in self._journals}
+        for index, row in enumerate(self._rows):
+            for rank, number in row.calls:
+                rows[rank][number] = index
+        for rank, journal in self._journals.items():
+            observed = next((one.results for one in only(ObservedEntry, journal)), {})
+            yield Role(rank=rank, ranks=self._ranks_of[rank], observed=observed, rows=rows[rank])
 
     def _collective(self, row: _MergedCall, known_ops: set[int]) -> Collective:
         entry, note = row.entry, ""
@@ -118,6 +178,8 @@ class JournalMerger:
             note = f"On GPUs this is an all_to_all that moves {moved}."
         elif entry.call.kind == Kind.RECV:
             note = "Its bytes are counted with the send."
+        elif entry.is_routed:
+            note = "Routing is taken to be balanced."
         return Collective(
             kind=entry.call.kind,
             moved_bytes=row.moved_bytes,
@@ -137,19 +199,21 @@ class JournalMerger:
             note=note,
         )
 
-    def _op(self, ran: OpEntry) -> Op:
-        return Op(
-            id=ran.op,
-            name=ran.name,
-            where=self._line(ran.site.place),
-            phase=ran.site.phase,
-            module=ran.site.module,
-            shape=ran.result.shape,
-            dtype=ran.result.dtype,
-            sharding=ran.result.placements,
-            bytes=ran.result.bytes,
-            tile_bytes=ran.result.tile_bytes,
-        )
+    def _ops(self, ops: Sequence[OpEntry]) -> Iterator[Op]:
+        gradients = {one.op for one in only(GradientEntry, self._first)}
+        for ran in ops:
+            yield Op(
+                id=ran.op,
+                name=ran.name,
+                where=self._line(ran.site.place),
+                phase="backward" if ran.op in gradients else ran.site.phase,
+                module=ran.site.module,
+                shape=ran.result.shape,
+                dtype=ran.result.dtype,
+                sharding=ran.result.placements,
+                bytes=ran.result.bytes,
+                tile_bytes=ran.result.tile_bytes,
+            )
 
     def _own_rows(self) -> list[_MergedCall]:
         return [row for row in self._rows if row.rank == self._first_rank]
@@ -165,21 +229,26 @@ class JournalMerger:
 
     def _parameters(self) -> Iterator[Parameter]:
         """Ranks of a pipeline hold different parameters, maybe under the same names."""
-        tiles: dict[tuple[str, int, TensorInfo], list[int]] = {}
-        for index, journal in enumerate(self._journals.values()):
+        tiles: dict[tuple[str, int, TensorInfo], np.ndarray] = {}
+        for index, (rank, journal) in enumerate(self._journals.items()):
             seen: Counter[str] = Counter()
-            for name, tensor in only(ParameterEntry, journal):
+            ranks = np.array(self._ranks_of[rank] if self._world.ranks_of else [index])
+            for name, tensor, uneven in only(ParameterEntry, journal):
                 seen[name] += 1
                 key = name, seen[name], tensor._replace(tile_bytes=0)
-                tiles.setdefault(key, [0] * len(self._journals))[index] = tensor.tile_bytes
+                by_rank = tiles.setdefault(key, np.zeros(self._world.size, dtype=np.int64))
+                by_rank[ranks] = tensor.tile_bytes
+                if uneven is not None:
+                    by_rank[ranks] = np.where(uneven[ranks] < 0, tensor.tile_bytes, uneven[ranks])
         for (name, turn, tensor), by_rank in tiles.items():
+            is_even = by_rank.min() == by_rank.max()
             yield Parameter(
                 name=name if turn == 1 else f"{name}#{turn}",
                 shape=tensor.shape,
                 dtype=tensor.dtype,
                 sharding=tensor.placements,
                 bytes=tensor.bytes,
-                tile_bytes=by_rank[0] if self._fake_size else by_rank,
+                tile_bytes=int(by_rank[0]) if is_even else by_rank.tolist(),
             )
 
     def _round_trips(self) -> Iterator[RoundTrip]:
@@ -193,25 +262,19 @@ class JournalMerger:
                     out=out, back=back, home=trip.home, away=trip.away, moved_bytes=moved
                 )
 
-    def _findings(self) -> Iterator[Finding]:
-        if rows := [row for row in self._rows if row.entry.stands_for_all_to_all]:
-            here = sum(row.moved_bytes for row in rows)
-            there = sum(row.moved_bytes / row.entry.group_size for row in rows)
-            yield Finding(
-                "cpu-all-to-all",
-                "info",
-                f"A CPU mesh runs {counted(len(rows), 'all_to_all')} as all_gather, at "
-                f"{self._places([row.entry.site.place for row in rows])}. "
-                f"GPUs would move {byte_size(there)} there, not {byte_size(here)}.",
-            )
-        if assumed := self._distinct(AssumedEntry):
-            yield Finding(
-                "value-assumed",
-                "info",
-                f"Tensors have no values in a computed world, so those read at "
-                f"{self._places([one.place for one in assumed])} were taken to be 1, or False. "
-                "If a branch or a size depends on them, trace on real ranks.",
-            )
 
-    def _places(self, found: Sequence[Place]) -> str:
-        return places(map(self._line, found))
+def _likeness(entry: CallEntry) -> tuple[Any, ...]:
+    return entry.call.kind, entry.site, entry.axes, entry.cause, entry.group_size
+
+
+def _in_phase(entry: CallEntry, phase: Phase) -> CallEntry:
+    return entry._replace(site=entry.site._replace(phase=phase))
+
+
+def _calls(journal: Sequence[Any]) -> list[CallEntry]:
+    """That a receive was of a gradient only shows when `backward` is given it."""
+    gradients = {one.op for one in only(GradientEntry, journal)}
+    return [
+        _in_phase(one, "backward") if one.op in gradients and one.site.phase != "setup" else one
+        for one in only(CallEntry, journal)
+    ]

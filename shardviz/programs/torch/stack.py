@@ -1,25 +1,21 @@
 """What the Python stack says of the running op: its line, its module, and who asked for it."""
 
-import functools
 import os
 import sys
-from collections import Counter
-from collections.abc import Callable
+import sysconfig
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
-from torch import nn
-
 from shardviz.programs.model.lines import is_library
 from shardviz.programs.model.program import Phase
 from shardviz.programs.torch import internals
-from shardviz.programs.torch.journal import CallSite, ParameterEntry, Place
-from shardviz.programs.torch.tensors import tensor_info
+from shardviz.programs.torch.journal import CallSite, Place
+from shardviz.programs.torch.modules import ModuleTracker
 
-_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _TRACER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _SETUP = (
     "distribute_tensor",
     "distribute_module",
@@ -33,6 +29,10 @@ _SETUP = (
     "Module._apply",
     "Module.load_state_dict",
 )
+_NAMED_ROLES = {
+    "_PipelineSchedule._initialize_pp_stages": "warm_up",  # it calls the model, for its shapes
+    "_PipelineStageBase.perform_reduce_grad": "reduction",
+}
 _ROLES = {
     internals.MODULE_CALL: "module",
     internals.BACKWARD_CALL: "engine",
@@ -44,50 +44,9 @@ _ROLES = {
 }
 _NOWHERE: Place = ("", 0, "")
 
-
-class ModuleTracker:
-    def __init__(self, on_parameter: Callable[[ParameterEntry], None]) -> None:
-        self.called_at: dict[int, Place] = {}
-        self._on_parameter = on_parameter
-        self._names: dict[int, str] = {}
-        self._roots: Counter[str] = Counter()
-        self._kept: dict[int, object] = {}  # alive, so that their ids stay theirs
-
-    def name(self, module: nn.Module) -> str:
-        return self._names.get(id(module), type(module).__name__)
-
-    def meet(self, module: nn.Module) -> None:
-        """Call this before the module's own hooks, while FSDP's parameters are still sharded."""
-        if id(module) in self._names:
-            return
-        root = self._owner(module)
-        title = type(root).__name__.removeprefix("FSDP")  # fully_shard renames the class
-        self._roots[title] += 1
-        title += f"#{self._roots[title]}" if self._roots[title] > 1 else ""
-        prefix = title if self._names else ""  # the first model's parts go by their plain names
-        for name, part in root.named_modules(prefix=prefix):
-            self._names.setdefault(id(part), name or title)
-            self._kept[id(part)] = part
-        for name, parameter in root.named_parameters(prefix=prefix):
-            if not nn.parameter.is_lazy(parameter):
-                self.hold(name, parameter)
-
-    def hold(self, name: str, parameter: torch.Tensor) -> None:
-        if id(parameter) not in self._kept:
-            self._kept[id(parameter)] = parameter
-            self._on_parameter(ParameterEntry(name, tensor_info(parameter)))
-
-    def _owner(self, module: nn.Module) -> nn.Module:
-        """The outermost module that holds this one and is running a method, such as `generate`."""
-        frame: FrameType | None = sys._getframe()
-        owner = module
-        while frame is not None:
-            if frame.f_code.co_varnames[:1] == ("self",):
-                outer = frame.f_locals.get("self")
-                if isinstance(outer, nn.Module) and any(one is module for one in outer.modules()):
-                    owner = outer
-            frame = frame.f_back
-        return owner
+_roles: dict[int, str] = {}  # by the id of a code object, which is slow to hash
+_codes: list[CodeType] = []  # alive, so that their ids stay theirs
+_own: list[str] = []
 
 
 class NodeMark(str):
@@ -97,31 +56,43 @@ class NodeMark(str):
     cause: str
 
 
-@dataclass
+@dataclass(slots=True)
 class StackContext:
     site: CallSite
     cause: str  # the function of torch.distributed that was called, if any
     frames: dict[str, FrameType]  # the innermost of each role, below the user's line
 
 
-def call(fn: Any, args: tuple[Any, ...]) -> None:
-    """Run the traced function. The stack is read no further out than this."""
+def call(fn: Any, args: tuple[Any, ...], own: Sequence[str] = ()) -> None:
+    """Run the traced function. The stack is read no further out than this.
+
+    Files that start with one of `own` are the user's, even if they are installed.
+    """
+    _own[:] = own
+    _roles.clear()
+    _codes.clear()
     fn(*args)
 
 
-@functools.cache
-def _role(code: CodeType, file: str) -> str:
-    """`file` is a key too, since code objects from two files can be equal."""
+def is_tracer(file: str) -> bool:
+    return file.startswith((_TRACER, "<frozen runpy"))
+
+
+def _role(code: CodeType) -> str:
+    file = code.co_filename
     if code is call.__code__:
         return "start"
-    if not file.startswith(_TORCH):
-        if file.startswith(_TRACER):
+    if not file.startswith(internals.TORCH):
+        if file.startswith(tuple(_own)) or not is_library(file):
+            return "user"
+        is_python = file.startswith((_STANDARD, "<frozen ")) and "-packages" not in file
+        if is_python or file.startswith(_TRACER):
             return ""
         # A model from an installed package has lines worth showing; its helpers have not.
-        return "user" if not is_library(file) or code.co_name == "forward" else "library"
-    path, name = file.removeprefix(_TORCH).replace(os.sep, "/"), code.co_qualname
-    if code in _ROLES:
-        return _ROLES[code]
+        return "user" if code.co_name == "forward" else "library"
+    path, name = file.removeprefix(internals.TORCH).replace(os.sep, "/"), code.co_qualname
+    if role := _ROLES.get(code) or _NAMED_ROLES.get(name):
+        return role
     if name in _SETUP or (path.startswith("nn/modules/") and code.co_name == "__init__"):
         return "setup"
     if path.startswith(("optim/", "nn/utils/clip_grad")):
@@ -131,44 +102,67 @@ def _role(code: CodeType, file: str) -> str:
     return "request" if path.startswith("distributed/") and "<" not in name else ""
 
 
-def _place(frame: FrameType) -> Place:
-    return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+def role_of(frame: FrameType) -> str:
+    code = frame.f_code
+    if (role := _roles.get(id(code))) is None:
+        role = _roles[id(code)] = _role(code)
+        _codes.append(code)
+    return role
+
+
+def place_of(frame: FrameType) -> Place:
+    code = frame.f_code
+    return code.co_filename, frame.f_lineno, code.co_name
 
 
 def read(modules: ModuleTracker) -> StackContext:
     inner: dict[str, FrameType] = {}  # below the user's line
     outer: dict[str, FrameType] = {}  # below the backward call, or the traced function
-    place = fallback = _NOWHERE
-    mark, past_engine = None, False
+    place, fallback = _NOWHERE, None
+    past_engine = warms_up = False
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (role := _role(frame.f_code, frame.f_code.co_filename)) != "start":
-        if role == "engine":
+    known = _roles.get
+    while frame is not None:
+        if (role := known(id(frame.f_code))) is None:
+            role = role_of(frame)
+        if not role:
+            pass
+        elif role == "start":
+            break
+        elif role == "user":
+            if place is _NOWHERE:
+                place = place_of(frame)
+                if not past_engine:
+                    outer["user"] = frame
+        elif role == "engine":
             past_engine = True
-        elif role == "user" and place is _NOWHERE:
-            place = _place(frame)
-            outer |= {} if past_engine else {"user": frame}
         elif role == "library":
-            fallback = _place(frame)
-        elif role and not past_engine:
+            fallback = frame
+        elif role == "warm_up":
+            warms_up = True
+        elif not past_engine:
             outer.setdefault(role, frame)
             if place is _NOWHERE and (role in ("request", "setup") or role not in inner):
                 inner[role] = frame
         frame = frame.f_back
+    if place is _NOWHERE and frame is None and modules.backward_at:
+        place = modules.backward_at  # a GPU's backward pass runs on a thread of its own
+    elif place is _NOWHERE and fallback is not None:
+        place = place_of(fallback)
 
-    phase = _phase(outer)
+    phase = "setup" if warms_up else _phase(outer)
     module = modules.name(outer["module"].f_locals["self"]) if "module" in outer else ""
-    cause = _cause(inner)
+    cause = _cause(inner) if inner else ""
     if "fsdp" in inner:  # a prefetch, or the last reduction, runs in another module's time
-        owner, _ = internals.fsdp_unit(inner["fsdp"])
-        place, module = modules.called_at.get(id(owner), place), modules.name(owner)
+        unit, _ = internals.fsdp_unit(inner["fsdp"])
+        place = next(filter(None, map(modules.called_at.get, unit)), place)
+        module = ", ".join(map(modules.name, unit))
     elif phase == "backward" and isinstance(mark := internals.running_node_mark(), NodeMark):
         place = place if "user" in outer else mark.site.place
         if "module" not in outer:  # or else a checkpointed module is running forward again
             module = mark.site.module
             cause = f"backward of {mark.cause}" if mark.cause and "user" not in outer else cause
-    return StackContext(
-        CallSite(fallback if place is _NOWHERE else place, module, phase), cause, inner
-    )
+    return StackContext(CallSite(place, module, phase), cause, inner)
 
 
 def mark_here(modules: ModuleTracker) -> NodeMark:
@@ -179,7 +173,7 @@ def mark_here(modules: ModuleTracker) -> NodeMark:
 
 
 def _phase(frames: dict[str, FrameType]) -> Phase:
-    if internals.in_backward():
+    if internals.in_backward() or "reduction" in frames:
         return "backward"
     if "optimizer" in frames:
         return "optimizer"

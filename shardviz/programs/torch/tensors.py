@@ -1,10 +1,11 @@
 """Tensors and meshes, described without running any op."""
 
-import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -12,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardviz.programs.torch import internals
 from shardviz.programs.torch.journal import MeshEntry, TensorInfo
+from shardviz.programs.torch.patches import Patches
 from shardviz.text import dtype_name
 
 
@@ -27,7 +29,8 @@ def size_of(*values: Any) -> int:
     return sum(one.numel() * one.dtype.itemsize for one in tensors_in(values))
 
 
-def written(placements: Sequence[Any]) -> str:
+@functools.lru_cache(1024)
+def written(placements: tuple[Any, ...]) -> str:
     """Placements as users type them: "[Shard(0), Replicate()]"."""
     words = (
         f"Partial({one.reduce_op})" if one.is_partial() else repr(one).replace("(dim=", "(")
@@ -39,9 +42,10 @@ def written(placements: Sequence[Any]) -> str:
 def tensor_info(tensor: torch.Tensor) -> TensorInfo:
     if tensor.is_nested:  # it has no one shape
         return TensorInfo(dtype=dtype_name(tensor.dtype))
-    placements = written(tensor.placements) if isinstance(tensor, DTensor) else ""
-    sizes = size_of(tensor), size_of(internals.tile(tensor))
-    return TensorInfo(tuple(tensor.shape), dtype_name(tensor.dtype), placements, *sizes)
+    placements = written(tuple(tensor.placements)) if isinstance(tensor, DTensor) else ""
+    dtype, tile = tensor.dtype, internals.tile(tensor)
+    sizes = tensor.numel() * dtype.itemsize, tile.numel() * tile.dtype.itemsize
+    return TensorInfo(tuple(tensor.shape), dtype_name(dtype), placements, *sizes)
 
 
 def axis_names(mesh: Any) -> tuple[str, ...]:
@@ -81,29 +85,58 @@ def _leading_parts(shape: Sequence[int], target: Sequence[int]) -> dict[int, int
     }
 
 
+def shard_shapes(tensor: DTensor) -> np.ndarray:
+    """The shape of each rank's shard, by its place in the mesh: [*mesh.shape, ndim]."""
+    mesh = tensor.device_mesh.shape
+    shapes = np.broadcast_to(np.array(tensor.shape, np.int64), (*mesh, tensor.ndim)).copy()
+    places = np.indices(mesh, sparse=True)
+    sharded = [(axis, one) for axis, one in enumerate(tensor.placements) if hasattr(one, "dim")]
+    # A strided shard is one of what the later axes have left, as FSDP's of a TP shard.
+    strided = [pair for pair in sharded if hasattr(pair[1], "split_factor")]
+    for axis, placement in [pair for pair in sharded if pair not in strided] + strided[::-1]:
+        sizes = shapes[..., placement.dim]  # type: ignore[attr-defined]
+        full = -(-sizes // mesh[axis])
+        sizes[...] = np.clip(sizes - full * places[axis], 0, full)
+    return shapes
+
+
+def uneven_tiles(tensor: torch.Tensor) -> np.ndarray | None:
+    """The bytes on each rank of the world, if they differ; -1 on those outside the mesh's root."""
+    if not isinstance(tensor, DTensor):
+        return None
+    sizes = shard_shapes(tensor).prod(-1) * tensor.dtype.itemsize
+    if sizes.min() == sizes.max():
+        return None
+    tiles = np.full(dist.get_world_size(), -1)
+    with internals.without_dispatch_modes():
+        tiles[internals.meshes_like(tensor.device_mesh)] = sizes
+    return tiles
+
+
 class MeshTracker:
     def __init__(self, on_mesh: Callable[[MeshEntry], None]) -> None:
         self._on_mesh = on_mesh
         self._met: dict[int, DeviceMesh] = {}
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watch(self, patches: Patches) -> None:
         """Meet each mesh that is made, since plain calls may use only its groups."""
-        make = DeviceMesh.__init__
 
-        def make_and_meet(mesh: DeviceMesh, *args: Any, **options: Any) -> None:
+        def make_and_meet(make: Any, mesh: DeviceMesh, *args: Any, **options: Any) -> None:
             make(mesh, *args, **options)
             self.meet(mesh)
 
-        with internals.replaced(DeviceMesh, "__init__", make_and_meet):
-            yield
+        patches.wrap(DeviceMesh, "__init__", make_and_meet)
 
     def meet(self, mesh: DeviceMesh) -> None:
-        for one in (internals.root_mesh(mesh), mesh):
-            if id(one) not in self._met:
-                self._met[id(one)] = one
-                if one is internals.root_mesh(mesh):
-                    self._on_mesh(MeshEntry(tuple(zip(axis_names(one), one.shape, strict=True))))
+        if id(mesh) in self._met:
+            return
+        root = internals.root_mesh(mesh)
+        if root is not mesh:
+            self.meet(root)
+        self._met[id(mesh)] = mesh
+        if mesh.size() == root.size():
+            axes = tuple(zip(axis_names(mesh), mesh.shape, strict=True))
+            self._on_mesh(MeshEntry(axes, id(root), root is mesh))
 
     def axis_of(self, group: dist.ProcessGroup, at_work: DeviceMesh | None) -> str:
         """Meshes may share a group: the one at work names it, or else the latest."""

@@ -1,0 +1,58 @@
+"""Running the user's function or script under the recorder, on a real rank or a simulated one."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from shardviz.programs.on_rank import declarations
+from shardviz.programs.on_rank.call_check import CallCheck
+from shardviz.programs.on_rank.gpu_stand_in import GpuStandIn, keep_process_group
+from shardviz.programs.on_rank.observer import Observers
+from shardviz.programs.on_rank.recorder import OpRecorder
+from shardviz.programs.on_rank.script import Script
+from shardviz.programs.on_rank.steps import Enough
+from shardviz.programs.torch import stack
+from shardviz.programs.torch.journal import EndEntry, Journal
+from shardviz.programs.torch.patches import Patches
+
+Traced = tuple[Callable[..., Any], tuple[Any, ...]]  # a function or a `Script`, and its arguments
+
+OBSERVERS: Observers = {}
+
+
+def recorder_for(log: Journal, check: CallCheck | None, *, with_ops: bool) -> OpRecorder:
+    observers = {name: make() for name, make in OBSERVERS.items()}
+    return OpRecorder(log, check, observers, with_ops=with_ops)
+
+
+def run(
+    traced: Traced, recorder: OpRecorder, log: Journal, check: CallCheck | None, *, stands_in: bool
+) -> None:
+    """`check` is None on a simulated rank. With `stands_in`, the CPU does a GPU's work."""
+    fn, args = traced
+    how: Any = None
+    try:
+        with Patches() as patches:
+            keep_process_group(patches)
+            if stands_in:
+                GpuStandIn().watch(patches, recorder.observers)
+            declarations.check_groups(patches, recorder, log, check)
+            declarations.note_pieces(patches, log)
+            if check:
+                patches.enter_context(declarations.noting_stalls(log))
+            if isinstance(fn, Script):
+                recorder.steps.watch(patches)
+            with recorder.recording(), contextlib.suppress(Enough):
+                stack.call(fn, args, fn.own_files() if isinstance(fn, Script) else ())
+        how = "returned"
+    except Exception as error:
+        is_uneven = error is recorder.uneven_error
+        how = "mismatch" if check and check.has_failed else "uneven" if is_uneven else "raised"
+        raise
+    finally:
+        if isinstance(fn, Script):
+            log.write(recorder.steps.entry)
+        recorder.finish(is_simulated=check is None, is_whole=how == "returned")
+        log.write(*([EndEntry(how)] if how else []), flush=True)
+    if check:
+        check.check_end()

@@ -1,0 +1,117 @@
+"""Tensors that take no memory, and how far a tensor's values can be trusted.
+
+A hollow tensor is a plain CPU tensor, so all of torch takes it, and its views cost nothing. Its
+storage points into one range of addresses that no op touches. Other code finds zeros there.
+"""
+
+import ctypes
+import enum
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardviz.programs.torch import internals
+from shardviz.programs.torch.patches import Patches
+
+_CPU = torch.device("cpu")
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+_TRUST, _CONSTANT = "_shardviz_trust", "_shardviz_constant"
+
+
+class Trust(enum.IntEnum):
+    """What is known of a storage's values. An op's result has the least trust of its inputs."""
+
+    EXACT = 0
+    MIRRORED = 1  # right if the other ranks hold what this one does
+    ROUTED = 2  # right if tokens are spread evenly
+    MADE_UP = 3
+    HOLLOW = 4
+
+
+def trust_of(tensor: torch.Tensor) -> Trust:
+    return getattr(internals.storage_of(tensor), _TRUST, Trust.EXACT)
+
+
+def set_trust(tensor: torch.Tensor, trust: Trust, *, is_overwritten: bool = False) -> None:
+    """After a write. What shares the storage keeps its doubts, unless all of it was written."""
+    storage = internals.storage_of(tensor)
+    before = getattr(storage, _TRUST, Trust.EXACT)
+    if before == Trust.HOLLOW:
+        setattr(storage, _CONSTANT, None)
+        return
+    trust = min(trust, Trust.MADE_UP)
+    if trust > before or (trust < before and is_overwritten and tensor.nbytes == storage.nbytes()):
+        setattr(storage, _TRUST, trust)
+
+
+def set_constant(tensor: torch.Tensor, value: float) -> None:
+    """Note that a new hollow tensor is all one value, in case routing is counted in it."""
+    setattr(tensor.untyped_storage(), _CONSTANT, (value, tensor.dtype))
+
+
+def is_constant(tensor: torch.Tensor) -> bool:
+    return getattr(internals.storage_of(tensor), _CONSTANT, None) is not None
+
+
+def fill_in(tensor: torch.Tensor) -> None:
+    """Give a constant its memory, under every view of it."""
+    storage = tensor.untyped_storage()
+    if constant := getattr(storage, _CONSTANT, None):
+        value, dtype = constant
+        full = internals.full(
+            (storage.nbytes() // dtype.itemsize,), value, dtype=dtype, device=_CPU
+        )
+        internals.swap_memory(storage, full.untyped_storage())
+        setattr(storage, _CONSTANT, None)
+        setattr(storage, _TRUST, Trust.EXACT)
+
+
+class AddressRange:
+    """Each storage gets its own addresses, since code tells tied weights by them."""
+
+    def __init__(self) -> None:
+        self._size, self._next = 2**45, 0
+        while True:
+            try:
+                self._map = mmap.mmap(-1, self._size, mmap.MAP_PRIVATE | _NO_RESERVE)
+                break
+            except OSError:  # under `ulimit -v`, say
+                if self._size <= 2**28:
+                    raise
+                self._size //= 2
+        self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+
+    def watch(self, patches: Patches) -> None:
+        patches.wrap(torch.UntypedStorage, "resize_", self._resize)
+
+    def tensor(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int
+    ) -> torch.Tensor:
+        storage = self._storage(size)
+        setattr(storage, _TRUST, Trust.HOLLOW)
+        return view_of(storage, 0, shape, strides, dtype)
+
+    def _storage(self, size: int) -> Any:
+        if self._next + size > self._size:
+            self._next = 0
+        address, self._next = self._start + self._next, self._next + (size + 64 & -64)
+        return internals.storage_at(address, _CPU, size)
+
+    def _resize(self, resize: Any, storage: torch.UntypedStorage, size: int) -> Any:
+        """As FSDP frees and restores parameters."""
+        if getattr(storage, _TRUST, None) != Trust.HOLLOW and storage.resizable():
+            return resize(storage, size)
+        internals.swap_memory(storage, self._storage(0))
+        internals.swap_memory(storage, self._storage(size))
+        setattr(storage, _TRUST, Trust.HOLLOW)
+        setattr(storage, _CONSTANT, None)
+        return storage
+
+
+def view_of(
+    storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
+    return internals.empty(0, dtype=dtype, device=_CPU).set_(storage, offset, shape, strides)

@@ -1,0 +1,88 @@
+"""The shapes of an op's results, from torch's meta kernels. Layers repeat, so they are kept."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from shardviz.programs.torch import internals
+from shardviz.programs.torch.tensors import tensors_in
+
+_META = torch.device("meta")
+
+
+class ResultShape(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    elements: int
+    storage_bytes: int
+    alias: int | None  # the index of the input whose memory it shares
+    offset: int  # from that input's
+    is_input: bool
+
+
+class Shapes(NamedTuple):
+    result: Any  # as the op returns it, with a `ResultShape` for each tensor
+    tensors: list[ResultShape]
+
+
+_known: dict[Any, Shapes] = {}
+
+
+def shapes_of(func: Any, args: Any, kwargs: Any) -> Shapes:
+    key = func, _key(args), _key(kwargs.items()) if kwargs else None
+    try:
+        return _known[key]
+    except KeyError:
+        _known[key] = found = _on_meta(func, args, kwargs)
+        return found
+    except TypeError:  # an argument cannot be hashed
+        return _on_meta(func, args, kwargs)
+
+
+def _key(values: Any) -> tuple[Any, ...]:
+    return tuple(
+        [
+            (one.shape, one.stride(), one.dtype)
+            if isinstance(one, torch.Tensor)
+            else _key(one)
+            if isinstance(one, list | tuple)
+            else (one, type(one))
+            for one in values
+        ]
+    )
+
+
+def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """`value` with each `kind` in it changed, through lists, tuples and dicts."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) is dict:
+        return {name: mapped(one, kind, change) for name, one in value.items()}
+    if isinstance(value, list | tuple):
+        changed = [mapped(one, kind, change) for one in value]
+        return changed if isinstance(value, list) else tuple(changed)
+    return value
+
+
+def _on_meta(func: Any, args: Any, kwargs: Any) -> Shapes:
+    def on_meta(one: torch.Tensor) -> torch.Tensor:
+        return internals.empty_strided(one.shape, one.stride(), dtype=one.dtype, device=_META)
+
+    args, kwargs = mapped((args, kwargs), torch.Tensor, on_meta)
+    if "device" in internals.keyword_names(func):
+        kwargs |= {"device": _META} | ({"pin_memory": None} if "pin_memory" in kwargs else {})
+    inputs = list(tensors_in((*args, *kwargs.values())))
+    owners = {id(one.untyped_storage()): index for index, one in enumerate(inputs)}
+    found: list[ResultShape] = []
+
+    def described(one: torch.Tensor) -> ResultShape:
+        storage = one.untyped_storage()
+        alias = owners.get(id(storage))
+        is_input = alias is not None and inputs[alias] is one
+        form = tuple(one.shape), one.stride(), one.dtype, one.numel(), storage.nbytes()
+        found.append(ResultShape(*form, alias, int(one.storage_offset()), is_input))
+        return found[-1]
+
+    return Shapes(mapped(func(*args, **kwargs), torch.Tensor, described), found)

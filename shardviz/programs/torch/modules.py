@@ -1,0 +1,96 @@
+"""The modules that a rank calls, by name, and the parameters that are live."""
+
+import gc
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch import nn
+
+from shardviz.programs.torch import internals
+from shardviz.programs.torch.journal import Place
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_MOST_COLLECTIONS = 4  # a model whose layers are called one by one has a root for each
+
+
+class ModuleTracker:
+    """Models are held until the end, unless the code has dropped them when the next is called."""
+
+    def __init__(self) -> None:
+        self.called_at: weakref.WeakKeyDictionary[nn.Module, Place] = weakref.WeakKeyDictionary()
+        self.backward_at: Place | None = None  # the line whose `backward` is running
+        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._titles: Counter[str] = Counter()
+        self._models_met = 0
+        self._models: list[tuple[str, nn.Module]] = []  # each with its parameters' prefix
+        self._bare: dict[int, tuple[str, torch.Tensor]] = {}
+
+    def name(self, module: nn.Module) -> str:
+        return self._names.get(module) or type(module).__name__
+
+    def meet(self, module: nn.Module) -> None:
+        if module in self._names:
+            return
+        root = self._owner(module)
+        kind = type(getattr(root, "_orig_mod", root))
+        title = kind.__name__.removeprefix("FSDP")  # fully_shard renames the class
+        self._titles[title] += 1
+        title += f"#{self._titles[title]}" if self._titles[title] > 1 else ""
+        prefix = title if self._models_met else ""  # the first model's parts go by plain names
+        for name, part in root.named_modules(prefix=prefix):
+            self._names.setdefault(part, _plain(name) or title)
+        if next(root.parameters(), None) is not None:
+            self._drop_dead()
+            self._models_met += 1
+            self._models.append((prefix, root))
+
+    def hold(self, name: str, parameter: torch.Tensor) -> None:
+        """Count a tensor that is trained outside any module."""
+        self._bare.setdefault(id(parameter), (name, parameter))
+
+    def parameters(self) -> list[tuple[str, torch.Tensor]]:
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        for name, parameter in (*self._in_models(), *self._bare.values()):
+            found.setdefault(id(parameter), (name, parameter))
+        return list(found.values())
+
+    def _in_models(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for prefix, model in self._models:
+            lasting = {id(passing): shard for passing, shard in internals.fsdp_shards(model)}
+            for name, parameter in model.named_parameters(prefix=prefix):
+                if not nn.parameter.is_lazy(parameter):
+                    yield _plain(name), lasting.get(id(parameter), parameter)
+
+    def _drop_dead(self) -> None:
+        if not self._bare and not 0 < self._models_met <= _MOST_COLLECTIONS:
+            return
+        models = [(prefix, weakref.ref(model)) for prefix, model in self._models]
+        parameters = [(name, weakref.ref(one)) for name, one in self.parameters()]
+        self._models, self._bare = [], {}
+        gc.collect()
+        self._models = [(prefix, one) for prefix, ref in models if (one := ref()) is not None]
+        held = {id(one) for _, one in self._in_models()}
+        for name, reference in parameters:  # autograd's graph may hold those of a dropped model
+            if (parameter := reference()) is not None and id(parameter) not in held:
+                self.hold(name, parameter)
+
+    def _owner(self, module: nn.Module) -> nn.Module:
+        """The outermost module that holds this one and is running a method, such as `generate`."""
+        frame: FrameType | None = sys._getframe()
+        owner = module
+        while frame is not None:
+            code = frame.f_code
+            if code.co_varnames[:1] == ("self",):
+                outer = frame.f_locals.get("self")
+                if isinstance(outer, nn.Module) and any(one is module for one in outer.modules()):
+                    owner = outer
+            frame = frame.f_back
+        return owner
+
+
+def _plain(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

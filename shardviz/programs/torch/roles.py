@@ -1,0 +1,201 @@
+"""Which ranks of a simulated world to trace, and which others each of them stands for.
+
+Ranks that pass messages to each other, as a pipeline's stages do, form a chain, and the world is
+taken to be copies of rank 0's. The first and the last copy are traced. Where two differ, so are
+copies between them, until the boundary is found.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardviz.comm.group import Group
+from shardviz.comm.kinds import Kind
+from shardviz.programs.torch.journal import (
+    CallEntry,
+    CreationEntry,
+    ErrorEntry,
+    Journals,
+    ParameterEntry,
+    only,
+)
+
+Trace = Callable[[Iterable[int]], Journals]  # traces these if it can; returns all so far
+LONGEST_CHAIN = 32
+_FEW = 8  # copies, which are all traced if each differs
+
+
+def outline(entry: CallEntry) -> tuple[Any, ...]:
+    """What two ranks of one role have in common at a call. Its bytes come last."""
+    moved = 0 if entry.is_routed else entry.group_bytes
+    return entry.call.kind, entry.site, entry.axes, entry.group_size, entry.step, moved
+
+
+def assign_roles(size: int, trace: Trace) -> tuple[dict[int, Sequence[int]], Sequence[int]]:
+    """The ranks that each role's first rank stands for, and those that are only guessed at."""
+    search = _RoleSearch(size, trace)
+    if search.has_failed:
+        return {rank: [rank] for rank in search.journals}, ()
+    role = search.roles()
+    ranks_of = {
+        int(one): Group(np.flatnonzero(role == one).tolist()).members for one in np.unique(role)
+    }
+    return ranks_of, search.unsure
+
+
+class _RoleSearch:
+    def __init__(self, size: int, trace: Trace) -> None:
+        self.unsure: list[int] = []
+        self._size, self._trace = size, trace
+        self._outlines: dict[int, tuple[Any, ...]] = {}
+        self.journals = trace([0, size - 1])
+        self._chain = self._chain_of_first()
+        self._starts = _copies(self._chain, size)
+        if self._starts is None or len(self._chain) > LONGEST_CHAIN:
+            self._chain, self._starts = [0], list(range(size))
+        if not self.has_failed:
+            self._trace_copy(len(self._starts) - 1)
+            self._trace_idle_groups()
+            self._bisect()
+
+    @property
+    def has_failed(self) -> bool:
+        return any(only(ErrorEntry, one) for one in self.journals.values())
+
+    def _chain_of_first(self) -> list[int]:
+        chain = {0}
+        while len(chain) <= LONGEST_CHAIN and not self.has_failed:
+            calls = (one.call for rank in chain for one in only(CallEntry, self.journals[rank]))
+            pairs = {call.group for call in calls if call.group and call.group.is_pair}
+            if not (peers := {rank for pair in pairs for rank in pair.members} - chain):
+                break
+            chain |= peers
+            if len(chain) <= LONGEST_CHAIN:
+                self.journals = self._trace(sorted(peers))
+                if not peers <= self.journals.keys():
+                    return [0]
+        return sorted(chain)
+
+    def _ranks(self, copy: int) -> list[int]:
+        assert self._starts is not None
+        return [self._starts[copy] + offset for offset in self._chain]
+
+    def _trace_copy(self, copy: int) -> bool:
+        self.journals = self._trace(self._ranks(copy))
+        return self._is_traced(copy) and not self.has_failed
+
+    def _is_traced(self, copy: int) -> bool:
+        return all(rank in self.journals for rank in self._ranks(copy))
+
+    def _traced_copies(self) -> list[int]:
+        assert self._starts is not None
+        firsts = (copy for copy, start in enumerate(self._starts) if start in self.journals)
+        return list(filter(self._is_traced, firsts))
+
+    def _trace_idle_groups(self) -> None:
+        """A line that makes groups, none of them with a traced member, has another role in mind."""
+        made: dict[Any, list[Sequence[int]]] = {}
+        for one in only(CreationEntry, self.journals[0]):
+            made.setdefault((one.site, len(one.members)), []).append(one.members)
+        for groups in made.values():
+            if groups[0] and not any(rank in one for one in groups for rank in self.journals):
+                copies = range(len(self._starts or ()))
+                self._trace_copy(next(one for one in copies if groups[0][0] in self._ranks(one)))
+
+    def _bisect(self) -> None:
+        gaps = list(itertools.pairwise(self._traced_copies()))
+        while gaps:
+            low, high = gaps.pop()
+            if high - low < 2 or self._alike(low, high):
+                continue
+            # Often only the first is special, or only the last.
+            middle = 1 if low == 0 else (low + high) // 2
+            if low == 1 and high == len(self._starts or ()) - 1:
+                middle = high - 1
+            is_traced = self._trace_copy(middle)
+            if is_traced and (high - low <= _FEW or not self._sizes_vary(low, middle, high)):
+                gaps += [(low, middle), (middle, high)]
+            else:
+                between = (one for one in range(low + 1, high) if not self._is_traced(one))
+                self.unsure += [rank for one in between for rank in self._ranks(one)]
+
+    def _outline(self, rank: int) -> tuple[Any, ...]:
+        if rank not in self._outlines:
+            entries = self.journals[rank]
+            held = only(ParameterEntry, entries)
+            self._outlines[rank] = (
+                tuple((one.name, one.tensor._replace(tile_bytes=0)) for one in held),
+                tuple(map(outline, only(CallEntry, entries))),
+            )
+        return self._outlines[rank]
+
+    def _alike(self, one: int, other: int) -> bool:
+        pairs = zip(self._ranks(one), self._ranks(other), strict=True)
+        return all(self._outline(a) == self._outline(b) for a, b in pairs)
+
+    def _sizes_vary(self, *copies: int) -> bool:
+        """Whether each makes the same calls with sizes of its own, so there is no boundary."""
+        calls = {
+            tuple(call[:-1] for rank in self._ranks(one) for call in self._outline(rank)[1])
+            for one in copies
+        }
+        pairs = itertools.combinations(copies, 2)
+        return len(calls) == 1 and not any(self._alike(*pair) for pair in pairs)
+
+    def roles(self) -> np.ndarray:
+        """By rank, the traced rank that stands for it."""
+        traced, starts = self._traced_copies(), np.array(self._starts)
+        nearest = np.array(traced)[np.searchsorted(traced, np.arange(len(starts)), "right") - 1]
+        role = np.zeros(self._size, dtype=np.int64)
+        for offset in self._chain:
+            role[starts + offset] = starts[nearest] + offset
+        role[list(self.journals)] = list(self.journals)
+        self._follow_groups(role)
+        firsts: dict[Any, int] = {}
+        for rank in sorted(self.journals):
+            # Two stages may do the same, but each has its own neighbours.
+            place = next((at for at in self._chain if rank - at in self._start_set), 0)
+            peers = [one.call.group for one in only(CallEntry, self.journals[rank])]
+            ways = tuple(one.members[1] - one.members[0] for one in peers if one and one.is_pair)
+            role[role == rank] = firsts.setdefault((place, ways, self._outline(rank)), rank)
+        return role
+
+    @property
+    def _start_set(self) -> set[int]:
+        return set(self._starts or ())
+
+    def _follow_groups(self, role: np.ndarray) -> None:
+        """The members of a group make its calls, as the leaders of hosts do in theirs."""
+        uses = {rank: _groups_used(entries) for rank, entries in self.journals.items()}
+        is_guessed = np.ones(self._size, dtype=bool)
+        is_guessed[list(self.journals)] = False
+        for rank, groups in uses.items():
+            for sort, members in groups.items():
+                lacking = [one for one in uses if sort not in uses[one]]
+                at = np.array(members)
+                role[at[np.isin(role[at], lacking) & is_guessed[at]]] = rank
+
+
+def _groups_used(entries: Sequence[Any]) -> dict[Any, Sequence[int]]:
+    return {
+        (one.axes, one.group_size): one.call.group.members
+        for one in only(CallEntry, entries)
+        if one.call.group and one.call.kind not in (Kind.SEND, Kind.RECV)
+    }
+
+
+def _copies(chain: Sequence[int], size: int) -> list[int] | None:
+    """The first rank of each copy of the chain, if such copies fill the world."""
+    if len(chain) == 1:
+        return list(range(size))
+    starts, is_taken = [], bytearray(size)
+    for start in range(size):
+        if not is_taken[start]:
+            starts.append(start)
+            for rank in (start + offset for offset in chain):
+                if rank >= size or is_taken[rank]:
+                    return None
+                is_taken[rank] = 1
+    return starts
