@@ -1,9 +1,10 @@
-"""Splitting ids, and checking a large graph."""
+"""Splitting ids, checking a large graph, scoring its partition, and auditing triples."""
 
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -66,6 +67,96 @@ def edges_in_parquet(scale):
         table = pa.table({"src": edges[0].numpy(), "dst": edges[1].numpy()})
         pq.write_table(table, path, use_dictionary=False)
         yield from analysis("analyze, the same from Parquet", path, edges)
+
+
+def time_and_memory(function):
+    """Of a call on 4 new ranks, which hold nothing from another case."""
+    with sv.Cluster(4) as cluster:
+        function(cluster, 1000)
+        with peak_memory() as peak:
+            report = function(cluster, None)
+        return report, best_time(lambda: function(cluster, None), 1), peak.bytes
+
+
+@case()
+def partition(scale):
+    nodes = int(10_000_000 * scale)
+    edges, owners = random_ids((2, 10 * nodes), nodes), random_ids(nodes, 4)
+    _, seconds, held = time_and_memory(
+        lambda ranks, rows: sv.splits.analyze(edges[:, :rows], ranks=ranks)
+    )
+    for name, parts, owner in (
+        ("modulo", "modulo", torch.arange(nodes) % 4),
+        ("listed", owners, owners),
+    ):
+        report, own_seconds, own_held = time_and_memory(
+            lambda ranks, rows, parts=parts: sv.splits.analyze_partition(
+                edges[:, :rows], parts if rows is None else "modulo", ranks=ranks
+            )
+        )
+        senders, holders = owner.byte()[edges]
+        assert report.facts.cut_edges == (senders != holders).count_nonzero()
+        halo = edges[0, (holders == 0) & (senders != 0)].bincount().count_nonzero()
+        assert report.ranks["halo_nodes"][0] == halo
+        name = f"analyze_partition, 100M edges, {name}"
+        yield Figure(name, own_seconds, peer="analyze", peer_value=seconds, at_least=0.5)
+        note = "above the input"
+        yield Figure(f"{name}: memory", own_held, "B", "analyze", held, at_least=0.5, note=note)
+
+
+def knowledge_graph(count):
+    """Triples of 200 relations, of which 20 reverse 20 others, split 80/10/10 at random."""
+    random = np.random.default_rng(0)
+    rows = random.integers(0, [count // 10, 180, count // 10], (count * 9 // 10, 3))
+    rows = np.concatenate([rows, rows[rows[:, 1] < 20][:, ::-1] + [0, 180, 0]])
+    rows = pd.DataFrame(random.permutation(rows), columns=["head", "relation", "tail"])
+    first, second = len(rows) * 8 // 10, len(rows) * 9 // 10
+    return {"train": rows[:first], "valid": rows[first:second], "test": rows[second:]}
+
+
+def merged(splits):
+    """For each held-out split, its repeats in train and its triples that train has reversed.
+
+    That is less than an audit finds: it looks for no inverse relations, and lists no ids.
+    """
+    train = splits["train"].drop_duplicates()
+    reverses = train[["tail", "head"]].set_axis(["head", "tail"], axis=1).drop_duplicates()
+    held_out = {name: splits[name].drop_duplicates() for name in ("valid", "test")}
+    return {
+        name: (len(rows.merge(train)), len(rows.merge(reverses))) for name, rows in held_out.items()
+    }
+
+
+@case()
+def triples(scale):
+    splits = knowledge_graph(int(10_000_000 * scale))
+
+    def equal(report, counts):
+        overlaps = report.overlaps[["splits", "items"]].to_numpy()
+        return report.inverses["relation"].nunique() == 40 and counts == {
+            name: (sum(items for names, items in overlaps if {"train", name} <= set(names)), count)
+            for name, count in report.inferable.items()
+        }
+
+    with sv.Cluster(4) as cluster:
+        yield race(
+            "audit, 10M triples",
+            lambda: sv.splits.audit(splits, ranks=cluster),
+            "pandas merges",
+            lambda: merged(splits),
+            equal=equal,
+            at_least=1,
+            repeats=1,
+        )
+
+
+@case(scales=False)
+def largest_world(scale):
+    edges = random_ids((2, 200_000), 50_000)
+    with sv.Cluster(4) as cluster:
+        sv.splits.analyze(edges[:, :1000], ranks=cluster)
+        seconds = best_time(lambda: sv.splits.analyze(edges, ranks=cluster, world_size=65536), 2)
+    yield Figure("analyze, 200,000 edges on 65,536 computed ranks", seconds)
 
 
 @case(gpu=True)
