@@ -2,17 +2,26 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from shardviz import buckets
 from shardviz.checks import whole
 
-__all__ = ["click_log", "click_tables", "community_graph"]
+__all__ = ["click_log", "click_tables", "community_graph", "dlrm_log", "dlrm_tables"]
 
 _ITEMS = 50_000
 _COUNTRIES = 200
 _USER_SPACE = 10 * 2**40
 _INSIDE_COMMUNITY = 0.93  # the share of edges
 _EDGES_PER_NODE = 3
+# MLPerf DLRM-v2's tables: their rows, and their ids a sample.
+_DLRM_ROWS = (
+    *(40_000_000, 39_060, 17_295, 7424, 20_265, 3, 7122, 1543, 63, 40_000_000, 3_067_956, 405_282),
+    *(10, 2209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12_973),
+    *(108, 36),
+)
+_DLRM_IDS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+_DLRM_BY_HOST = (0, 9, 19, 20, 21, 10, 22, 11)  # the table that the default plan puts on each
 
 
 def click_log(rows: int = 100_000, *, seed: int = 0) -> pd.DataFrame:
@@ -47,6 +56,48 @@ def click_tables() -> list[buckets.Table]:
         buckets.Table("user_id", rows=_USER_SPACE, buckets=80, kind="virtual"),
         buckets.Table("item_id", rows=_ITEMS),
         buckets.Table("country", rows=_COUNTRIES),
+    ]
+
+
+def dlrm_log(rows: int = 16_384, *, seed: int = 0) -> pd.DataFrame:
+    """A synthetic log for `dlrm_tables`: 26 columns of id lists, with 214 ids a row in all.
+
+    >>> log = sv.datasets.dlrm_log(10)
+    >>> log.shape, len(log["cat_20"][0])
+    ((10, 26), 100)
+
+    Ids are numbered in order of frequency, which falls as a power law with an exponent of 1.05.
+    """
+    whole("rows", rows, 1, 10_000_000)
+    random, power, columns = _generator(seed), 1 - 1.05, {}
+    for index, (size, each) in enumerate(zip(_DLRM_ROWS, _DLRM_IDS, strict=True)):
+        # The inverse of the law's distribution function, which needs no weight for each id.
+        places = (1 + random.random(rows * each) * ((size + 1) ** power - 1)) ** (1 / power)
+        ids = np.minimum(places.astype(np.int64), size) - 1
+        lists = pa.ListArray.from_arrays(np.arange(rows + 1, dtype=np.int32) * each, ids)
+        columns[f"cat_{index}"] = pd.arrays.ArrowExtensionArray(lists)
+    return _synthetic(**columns)
+
+
+def dlrm_tables() -> list[buckets.Table]:
+    """Tables of MLPerf DLRM-v2's sizes, as TorchRec 1.8's default planner shards them.
+
+    >>> table = sv.datasets.dlrm_tables()[20]
+    >>> table.rows, table.sharding, table.ranks
+    (40000000, 'table_row_wise', (24, 25, 26, 27, 28, 29, 30, 31))
+
+    The plan is for 64 GPUs, 8 a host, with batches of 2,048. Pass `world_size=64` with them.
+    """
+    hosts = {index: range(8 * host, 8 * host + 8) for host, index in enumerate(_DLRM_BY_HOST)}
+    return [
+        buckets.Table(
+            f"cat_{index}",
+            rows,
+            dim=128,
+            sharding="table_row_wise" if index in hosts else "data_parallel",
+            ranks=hosts.get(index),
+        )
+        for index, rows in enumerate(_DLRM_ROWS)
     ]
 
 

@@ -1,16 +1,26 @@
 """Routing an id log on ranks, and counting what each receives."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from shardviz.buckets import on_rank
-from shardviz.buckets.model.layout import Layout
-from shardviz.buckets.model.tables import MOST_ROWS, Table, as_list, as_table, with_buckets
-from shardviz.buckets.on_rank.id_log import IdLog, open_log, repeatable
+from shardviz.buckets.model.jagged import id_tensor
+from shardviz.buckets.model.layout import Layout, checked_host_size
+from shardviz.buckets.model.modules import IdHash, hashed, model_tables
+from shardviz.buckets.model.plans import PlanSetup
+from shardviz.buckets.model.sharded_tables import live_group, sharded_tables
+from shardviz.buckets.model.tables import MOST_ROWS, Table, with_buckets
+from shardviz.buckets.on_rank.id_log import IdLog, first_batch_rows, open_log, repeatable
+from shardviz.buckets.on_rank.spool import Spool
+from shardviz.buckets.on_rank.summary import DEFAULT_BATCH_SIZE, count_id
 from shardviz.buckets.report import BucketReport
 from shardviz.buckets.report.facts import bucket_facts
-from shardviz.buckets.report.frames import bucket_frames
+from shardviz.buckets.report.frames import BucketData, bucket_frames, loads_by_fold
+from shardviz.buckets.suggestions.search import PlanSearch
 from shardviz.checks import flag, whole
+from shardviz.collectives.groups import Group
 from shardviz.errors import InputError, unknown
 from shardviz.report import Invocation
 from shardviz.runtime import PerRank, Ranks, Team, team_for
@@ -22,14 +32,17 @@ def analyze(
     data: Any,
     tables: Any = None,
     *,
+    model: Any = None,
+    plan: Any = None,
     ranks: Ranks = None,
     world_size: int | None = None,
+    ranks_per_host: int | None = None,
     batch_size: int | None = None,
     buckets: int | Mapping[str, int] | None = None,
     loads_only: bool = False,
     max_unique: int = 20_000_000,
 ) -> BucketReport:
-    """Route every id as TorchRec's row-wise sharding does, and count what each rank receives.
+    """Route every id as TorchRec does, and count what each rank receives.
 
     >>> report = sv.buckets.analyze(range(1000), sv.buckets.Table("item", rows=2000), ranks=4)
     >>> report.headline
@@ -40,35 +53,151 @@ def analyze(
     Args:
         data: files, a DataFrame or dict with a column of ids or id lists for each feature, one
             array, a `KeyedJaggedTensor` or `(lengths, ids)`, or an iterable of batches.
-        tables: `Table`s or TorchRec's configs. By default, an ordinary one for each id column.
+        tables: `Table`s, TorchRec's configs, a module that holds collections, or a live
+            `DistributedModelParallel`. By default, an ordinary table for each id column.
+        model: another name for `tables`.
+        plan: TorchRec's `ShardingPlan`, or an `EmbeddingShardingPlanner` to ask. With none, a
+            module and a `world_size` go to the default planner; otherwise row-wise is assumed.
         ranks: who does the work: a number of local ranks, a Cluster, or a job's ProcessGroup.
-        world_size: the number of ranks that is asked about, by default those that work.
+            For a live model it is the model's group, so every rank must make the call.
+        world_size: the number of ranks that is asked about; by default the plan's, or else those
+            that work.
+        ranks_per_host: by default, what the plan shows.
         batch_size: the rows that each rank sends in a step; 1,024 by default.
         buckets: another bucket count, for all tables that have one or by table name.
         loads_only: skip unique ids, hot ids and suggestions, which take most of the time.
         max_unique: the distinct ids that are counted exactly. Past it, they are sampled.
     """
     arguments = dict(locals())
-    team = team_for(ranks, data)
+    if model is not None and tables is not None:
+        raise InputError("tables= and model= are two names for one argument. Pass one of them.")
+    tables = model if tables is None else tables
+    team = team_for(live_group(tables) if ranks is None else ranks, data)
     sliced = not (team.in_job or isinstance(data, PerRank))
     with team.checking():
-        world = team.world_size(world_size)
+        asked = None if world_size is None else team.world_size(world_size)
         batch_size = None if batch_size is None else whole("batch_size", batch_size, 1, 2**40)
         most = whole("max_unique", max_unique)
         loads_only = flag("loads_only", loads_only)
+        if ranks_per_host is not None:
+            size = whole("ranks_per_host", ranks_per_host)
+            ranks_per_host = checked_host_size(size, asked or size)
+        if tables is None and plan is not None:
+            raise InputError(
+                "A plan does not name its features. Pass the model or its configs too."
+            )
+        tables = list(tables) if isinstance(tables, Iterator) else tables
         data = PerRank(map(repeatable, data)) if isinstance(data, PerRank) else repeatable(data)
-        given = None if tables is None else [as_table(table) for table in as_list(tables)]
-    arguments |= {"data": data, "tables": given}
-    known = _inferred(data, team, sliced) if given is None else given
+    data = _within_reach(data, team)
+    arguments |= {"data": data, "tables": tables, "model": None}
+    known = _inferred(data, team, sliced) if tables is None else tables
     with team.checking():
-        layout = _layout(_rebucketed(known, buckets), world)
-        source = open_log(data, layout.features).select(layout.features) if sliced else data
-        shares = team.deal(source, IdLog.part)
-    request = on_rank.Request(layout, batch_size, None if loads_only else most, sliced)
+        # In a job each rank has batches of its own, but the planner must be told the same on all.
+        step_rows = batch_size or (first_batch_rows(data) if sliced else 0) or DEFAULT_BATCH_SIZE
+        sharded = sharded_tables(known, plan, asked, ranks_per_host, step_rows)
+        world, setup = team.world_size(sharded.world_size), sharded.setup
+        layout = _layout(_rebucketed(sharded.tables, buckets), world, setup.ranks_per_host)
+        shares = _shares(data, layout, team)
+    request = on_rank.Request(
+        layout, batch_size, None if loads_only else most, sliced, sharded.hashes
+    )
     summary = team.run(on_rank.summarize, shares, request, label="Routing ids")[0]
-    facts = bucket_facts(summary, request, inferred=given is None)
-    frames = bucket_frames(summary, request)
-    return BucketReport(facts, frames, team.origin_for(world), Invocation(analyze, arguments))
+    counted = _report_data(summary, request, setup, inferred=tables is None)
+    origin = team.origin_for(world)
+    if team.in_job and (counted.assumption or setup.source == "default planner"):
+        origin = replace(origin, measured=False)  # the job's own plan may be another
+    return BucketReport(counted.facts, counted.frames, origin, Invocation(_again, arguments))
+
+
+def _again(**arguments: Any) -> BucketReport:
+    """`analyze` for `rerun`, where a new `model` takes the place of the old `tables`."""
+    replaced = {} if arguments["model"] is None else {"tables": None}
+    return analyze(**arguments | replaced)
+
+
+def look_up(report: BucketReport, name: str, id_: int) -> tuple[int | None, int | None]:
+    """An id as its table routes it, and how often the data has that; None for what is unknown.
+
+    An id that is not among the hottest is counted by reading the data again.
+    """
+    table, call = report.layout._placement(name).table, report._invocation
+    id_hash: IdHash | None = None
+    if name in report.facts.setup.hashed:
+        if call is None:  # a saved report does not hold the function
+            return None, None
+        id_hash = next(
+            t.id_hash for t in model_tables(call.arguments["tables"]) if t.table.name == name
+        )
+    value = id_tensor([id_], "The id")[0]
+    if id_hash:
+        value = hashed(table, id_hash, value)
+        id_ = int(value)
+    hot = report._data.rows_of("hot_ids", name)
+    counts = dict(zip(map(int, hot["id"].tolist()), hot["count"].tolist(), strict=True))
+    if id_ in counts and not report.facts.notes[name].count_error:
+        return id_, counts[id_]
+    if call is None:
+        return id_, None
+    data, ranks = call.arguments["data"], call.arguments["ranks"]
+    team = team_for(live_group(call.arguments["tables"]) if ranks is None else ranks, data)
+    if team.in_job:  # the other ranks are not asking
+        return id_, None
+    shares, asked = _shares(data, report.layout, team), (table, id_hash, int(value))
+    parts = team.run(count_id, shares, report.layout.features, *asked, label="Counting an id")
+    count, total = map(sum, zip(*parts, strict=True))
+    if total != report.summary.set_index("table").loc[name, "ids"]:
+        raise InputError("The data has changed since it was analyzed. Analyze it again.")
+    return id_, count
+
+
+def _shares(data: Any, layout: Layout, team: Team) -> list[Any]:
+    sliced = not (team.in_job or isinstance(data, PerRank))
+    source = open_log(data, layout.features).select(layout.features) if sliced else data
+    return team.deal(source, IdLog.part)
+
+
+def _within_reach(data: Any, team: Team) -> Any:
+    """Ranks on other machines cannot read a loader's spool, so they are sent its batches."""
+    items = list(data) if isinstance(data, PerRank) else [data]
+    paths = [item.path for item in items if isinstance(item, Spool)]
+    if team.in_job or not paths or all(team.run(_exists, None, paths, label="Finding batches")):
+        return data
+    held = [list(item) if isinstance(item, Spool) else item for item in items]
+    return PerRank(held) if isinstance(data, PerRank) else held[0]
+
+
+def _exists(paths: list[str], *, group: Group) -> bool:
+    return all(map(os.path.exists, paths))
+
+
+def _report_data(
+    summary: on_rank.Summary, request: on_rank.Request, setup: PlanSetup, inferred: bool
+) -> BucketData:
+    layout, schedule = request.layout, summary.schedule
+    batch_size = schedule.units_a_step
+    if schedule.batched:
+        batch_size = round(schedule.rows / schedule.sender_edges[-1]) or 1
+    setup = replace(
+        setup, ranks_per_host=layout.ranks_per_host, batch_size=setup.batch_size or batch_size
+    )
+    facts, frames = (
+        bucket_facts(summary, request, setup, inferred),
+        bucket_frames(summary, request, setup),
+    )
+    if summary.options:
+        memory = frames["loads"]["memory_bytes"].to_numpy().reshape(-1, layout.world_size)
+        search = PlanSearch(
+            layout,
+            setup,
+            summary.options,
+            facts.pooling,
+            samples={name: notes.samples for name, notes in facts.notes.items()},
+            memory=dict(zip(facts.notes, memory, strict=True)),
+            steps=schedule.rows / layout.world_size / (setup.batch_size or batch_size),
+        )
+        plans, loads = zip(*search.run(), strict=True)
+        facts, frames["plans"] = replace(facts, plans=list(plans)), loads_by_fold(loads)
+    return BucketData(facts, frames, layout.world_size)
 
 
 def _inferred(data: Any, team: Team, sliced: bool) -> list[Table]:
@@ -102,11 +231,11 @@ def _rebucketed(tables: list[Table], buckets: int | Mapping[str, int] | None) ->
     return [with_buckets(one, counts[one.name]) if one.name in counts else one for one in tables]
 
 
-def _layout(tables: list[Table], world_size: int) -> Layout:
+def _layout(tables: list[Table], world_size: int, ranks_per_host: int | None) -> Layout:
     cells = sum(world_size + (table.buckets or world_size) for table in tables)
     if cells > MOST_CELLS:
         raise InputError(
             f"{len(tables):,} tables on {world_size:,} ranks have {cells:,} buckets and shards, "
             f"over the limit of {MOST_CELLS:,}. Analyze fewer tables at a time."
         )
-    return Layout(tables, world_size)
+    return Layout(tables, world_size, ranks_per_host)

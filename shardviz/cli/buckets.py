@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Sequence
 from typing import IO, Any
 
 import click
@@ -17,6 +18,9 @@ Examples:
   shardviz buckets ratings.csv
   shardviz buckets ratings.csv --table movieId=193610,dim=64 \\
       --table userId=10995116277760,kind=virtual,buckets=10
+  shardviz buckets ratings.csv --world-size 16 --max-total-imbalance 2 \\
+      --table movieId=193610,dim=64,sharding=table_row_wise,ranks=8-15 \\
+      --table userId=611,dim=64,sharding=data_parallel
   shardviz buckets 'logs/*.parquet' --tables tables.json --world-size 512 --max-imbalance 1.5
 """
 
@@ -27,8 +31,8 @@ Examples:
     *("--table", "tables"),
     multiple=True,
     metavar="NAME=ROWS[,KEY=VALUE...]",
-    help="A table. The keys are kind, buckets, features (a+b), dim, dtype, pooled and boundaries "
-    "(0+10+99). Repeatable.",
+    help="A table. The keys are kind, buckets, features (a+b), dim, dtype, pooled, boundaries "
+    "(0+10+99), sharding, ranks (0+2 or 8-15), columns (64+64) and slots. Repeatable.",
 )
 @click.option(
     *("--tables", "listing"),
@@ -36,12 +40,13 @@ Examples:
     help="A JSON list of tables, each with a name, rows and any of those keys.",
 )
 @options.world_size
+@click.option("--ranks-per-host", type=int, metavar="N", help="Group the ranks into hosts of N.")
 @click.option("--batch-size", type=int, metavar="N", help="Rows a rank sends.  [default: 1024]")
 @click.option("--buckets", type=int, metavar="N", help="Try N buckets in each table that has some.")
 @click.option("--loads-only", is_flag=True, help="Skip unique ids, hot ids and suggestions.")
 @click.option("--max-unique", type=int, metavar="N", help="Sample distinct ids past N of them.")
 @options.with_ranks
-@options.max_imbalance
+@options.with_gates
 @with_output()
 @options.with_files
 def command(
@@ -50,18 +55,21 @@ def command(
     data: tuple[str, ...],
     tables: tuple[str, ...],
     listing: IO[bytes] | None,
-    max_imbalance: float | None,
+    gates: options.Gates,
     **given: Any,
 ) -> None:
-    """Route every id as TorchRec's row-wise sharding does, and count what each rank receives.
+    """Route every id as TorchRec does, and count what each rank receives.
 
     DATA is files, folders or globs. With no table given, each id column gets an ordinary one that
-    is just large enough.
+    is just large enough. A table that does not say its sharding is taken as row-wise.
     """
     described = [*(_listed(listing) if listing else []), *map(_described, tables)]
     made = [_table(arguments) for arguments in described]
+    if made:
+        gates.check([table.name for table in made])
     report = sv.buckets.analyze(files(data), made or None, **options.stated(given))
-    output.deliver([report], max_imbalance=max_imbalance)
+    gates.check(report.summary["table"].tolist())
+    output.deliver([report], gates=gates)
 
 
 def _described(text: str) -> dict[str, Any]:
@@ -84,12 +92,20 @@ def _number(text: str) -> int | str:
     return int(whole[1]) if whole else text
 
 
+def _ranks(text: str) -> Sequence[int | str]:
+    run = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
+    is_run = run is not None and int(run[1]) <= int(run[2])
+    return range(int(run[1]), int(run[2]) + 1) if run and is_run else [_number(text)]
+
+
 def _value(key: str, text: Any) -> Any:
-    if key == "name" or not isinstance(text, str):
+    if key in ("name", "module") or not isinstance(text, str):
         return text
     if key == "features":
         return text.split("+")
-    if key == "boundaries":
+    if key == "ranks":
+        return [rank for part in text.split("+") for rank in _ranks(part.strip())]
+    if key in ("boundaries", "columns"):
         return [*map(_number, text.split("+"))]
     word = text.strip().lower()
     if key == "pooled" and word not in ("true", "false"):

@@ -1,12 +1,14 @@
 """The options that several commands share."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
 
 import shardviz as sv
+from shardviz.errors import unknown
 
 Command = Callable[..., None]
 Opener = Callable[[Sequence[str]], Any]
@@ -30,13 +32,78 @@ def _at_least_one(context: click.Context, param: click.Parameter, value: float |
     return value
 
 
-max_imbalance = click.option(
-    "--max-imbalance",
-    type=float,
-    callback=_at_least_one,
-    metavar="RATIO",
-    help="Exit with 1 if a rank gets over RATIO times its share of a table's ids.",
-)
+def _by_table(context: click.Context, param: click.Parameter, given: Sequence[str]) -> Any:
+    limits = {}
+    for text in given:
+        name, _, ratio = text.rpartition("=")
+        if not name or name in limits:
+            raise click.BadParameter(f"Cannot use {text!r}. Write NAME=RATIO, once for a table.")
+        limits[name] = _at_least_one(context, param, click.FLOAT(ratio, param, context))
+    return limits
+
+
+@dataclasses.dataclass(frozen=True)
+class Gates:
+    """The limits on a buckets report's imbalance, past which a command exits with 1."""
+
+    max_imbalance: float | None = None
+    max_total_imbalance: float | None = None
+    max_table_imbalance: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def check(self, tables: Sequence[str]) -> None:
+        """A limit on a table that is not there would pass for ever."""
+        for name in self.max_table_imbalance.keys() - set(tables):
+            raise unknown("table in --max-table-imbalance", name, tables)
+
+    def reasons(self, report: Any) -> Iterator[str]:
+        if report.kind != "buckets":
+            return
+        if self.max_imbalance and report.imbalance > self.max_imbalance:
+            limit = f"--max-imbalance {self.max_imbalance:g}"
+            yield f"The imbalance {report.imbalance:.6g} is over {limit}."
+        if self.max_total_imbalance and report.lookup_imbalance > self.max_total_imbalance:
+            limit = f"--max-total-imbalance {self.max_total_imbalance:g}"
+            yield f"The total imbalance {report.lookup_imbalance:.6g} is over {limit}."
+        for name, ratio in zip(report.summary["table"], report.summary["imbalance"], strict=True):
+            if ratio > (most := self.max_table_imbalance.get(name, ratio)):
+                limit = f"--max-table-imbalance {most:g}"
+                yield f"The imbalance of {name}, {ratio:.6g}, is over {limit}."
+
+
+def with_gates(command: Command) -> Command:
+    """Add the limits on imbalance. The command gets `gates`."""
+    ratio: dict[str, Any] = {"type": float, "callback": _at_least_one, "metavar": "RATIO"}
+
+    @options(
+        click.option(
+            "--max-imbalance",
+            help="Exit with 1 if a rank gets over RATIO times its share of a table's ids.",
+            **ratio,
+        ),
+        click.option(
+            "--max-total-imbalance",
+            help="Likewise for the lookup bytes of all tables together; without dims, their ids.",
+            **ratio,
+        ),
+        click.option(
+            "--max-table-imbalance",
+            multiple=True,
+            callback=_by_table,
+            metavar="NAME=RATIO",
+            help="Likewise for one table's ids. Repeatable.",
+        ),
+    )
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        gates = Gates(**{field.name: given.pop(field.name) for field in dataclasses.fields(Gates)})
+        command(gates=gates, **given)
+
+    return run
+
+
 world_size = click.option(
     "--world-size", type=int, metavar="N", help="Ask about N ranks.  [default: those that work]"
 )

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from shardviz.cli.exits import REACHED
-from shardviz.cli.options import Command, options
+from shardviz.cli.options import Command, Gates, options
 from shardviz.cli.terminal import say, say_report
 from shardviz.errors import InputError
 from shardviz.report import SEVERITIES, Report
@@ -32,7 +32,7 @@ class Output:
         reports: Sequence[Report],
         *,
         frame: str | None = None,
-        max_imbalance: float | None = None,
+        gates: Gates | None = None,
     ) -> None:
         """Files are written whatever the verdict, so that a stopped pipeline leaves the cause."""
         if self.as_json:
@@ -44,7 +44,7 @@ class Output:
                 say_report(report, frame, self.rows)
         for path in self._write(reports):
             say(f"Wrote {path}", err=True)
-        reasons = [reason for report in reports for reason in self._judge(report, max_imbalance)]
+        reasons = [reason for report in reports for reason in self._judge(report, gates)]
         if reasons:
             say("\n".join(reasons), err=True, fg="red")
             click.get_current_context().exit(REACHED)
@@ -68,9 +68,9 @@ class Output:
             page = reports[0] if len(reports) == 1 else dashboard(*reports)
             yield page.to_html(self.html)
 
-    def _judge(self, report: Any, max_imbalance: float | None) -> Iterator[str]:
-        if max_imbalance is not None and getattr(report, "imbalance", 0) > max_imbalance:
-            yield f"The imbalance {report.imbalance:.6g} is over --max-imbalance {max_imbalance:g}."
+    def _judge(self, report: Any, gates: Gates | None) -> Iterator[str]:
+        if gates:
+            yield from gates.reasons(report)
         if self.fail_on in SEVERITIES:
             failing = SEVERITIES[: SEVERITIES.index(self.fail_on) + 1]
             codes = [found.code for found in report.findings if found.severity in failing]

@@ -23,7 +23,7 @@ Examples:
 @click.option("--frame", metavar="NAME", help="Print this table in place of the summary.")
 @click.option("--csv", type=Target(dir_okay=False), help="Write that table for a spreadsheet.")
 @options.compare
-@options.max_imbalance
+@options.with_gates
 @with_output()
 def command(
     output: Output,
@@ -31,12 +31,14 @@ def command(
     frame: str | None,
     csv: Path | None,
     compare: bool,
-    max_imbalance: float | None,
+    gates: options.Gates,
 ) -> None:
     """Print reports that --save or report.save() wrote. Several share one --html page."""
     reports = options.compared(sv.load, saved, compare)
-    if max_imbalance is not None and not any(hasattr(one, "imbalance") for one in reports):
+    tables = [name for one in reports if one.kind == "buckets" for name in one.summary["table"]]
+    if gates and not tables:
         raise InputError("--max-imbalance judges reports of `buckets` only. Use --fail-on.")
+    gates.check(tables)
     for report in reports:
         if frame is not None and frame not in report.frames:
             raise unknown("frame", frame, report.frames)
@@ -45,4 +47,4 @@ def command(
     if csv:
         reports[0].to_csv(csv, frame=frame)
         say(f"Wrote {csv}", err=True)
-    output.deliver(reports, frame=frame, max_imbalance=max_imbalance)
+    output.deliver(reports, frame=frame, gates=gates)

@@ -11,6 +11,15 @@ Frames = dict[str, pd.DataFrame]
 
 def _from_version_1(manifest: Manifest, frames: Frames) -> None:
     manifest["origin"] |= {"files": "", "hardware": ""}
+    if manifest["kind"] == "buckets":
+        bits = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4, "int2": 2}
+        row_bytes = {
+            table["name"]: -(-table["dim"] * bits[table["dtype"]] // 8)
+            for table in manifest["facts"]["tables"]
+            if table["dim"]
+        }
+        loads = frames["loads"]
+        loads["lookup_bytes"] = loads["ids"] * loads["table"].map(row_bytes).astype(float)
 
 
 # STEPS[n - 1] changes a manifest and its frames, in place, from version n to n + 1. A step sees

@@ -1,5 +1,7 @@
 """Each cause of an uneven load is named, with its evidence, and no other."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -27,6 +29,8 @@ UNEVEN = Table("t", 4000, kind="virtual", buckets=10)
             {"stride": "4,000 out-of-range ids reach rank 0", "out-of-range": "id % 4 as id // 4"},
         ),
         (8 * EVEN, Table("t", 0, kind="managed", buckets=8), {"stride": "routes by id % 8"}),
+        (EVEN + 1, TABLE, {"out-of-range": "past the end of the shard, where FBGEMM's bounds"}),
+        (EVEN + 1, replace(UNEVEN, buckets=8), {"out-of-range": "may be another id's row"}),
         (np.append(EVEN, -1), TABLE, {"out-of-range": "1 id of t (0.025%, 1 negative) is outside"}),
         (
             np.append(EVEN, [2500] * 3999),
@@ -57,7 +61,7 @@ UNEVEN = Table("t", 4000, kind="virtual", buckets=10)
 )
 def test_causes(data, tables, expected):
     found = {finding.code: finding.message for finding in analyze(data, tables).findings}
-    assert found.keys() == expected.keys()
+    assert found.keys() - {"assumed-row-wise"} == expected.keys()
     for code, evidence in expected.items():
         assert evidence in found[code]
 
@@ -66,4 +70,4 @@ def test_many_tables_with_one_cause_share_its_findings():
     names = [f"t{index}" for index in range(30)]
     tables = [Table(name, 10**6) for name in names]
     findings = analyze(dict.fromkeys(names, EVEN), tables, loads_only=True).findings
-    assert len(findings) == 2 and findings[1].message.endswith("Also in t2, t3, t4 and 25 more.")
+    assert len(findings) == 3 and findings[1].message.endswith("Also in t2, t3, t4 and 25 more.")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import shardviz as sv
 from shardviz.buckets import Layout, Table, analyze
 from shardviz.buckets.kernels.hashing import HELD_OUT_BELOW, scramble
+from shardviz.buckets.model.balance import times
 from shardviz.buckets.model.candidates import spread, with_hot_ids
 from shardviz.buckets.suggestions.fixes import FIXES
 
@@ -62,9 +63,15 @@ def loads_after(suggestion, name, ids):
 def test_every_fix_is_offered_best_first(report):
     suggestions = report.suggest()
     assert {one.name for one in suggestions} == set(FIXES)
-    assert [one.imbalance for one in suggestions] == sorted(one.imbalance for one in suggestions)
+    worst = [one for one in suggestions if "stays as it is" not in repr(one)]
+    assert suggestions[: len(worst)] == worst  # the others help lesser tables only
+    assert "stays as it is: strided at 8.0×" in repr(named(suggestions, "fitted"))
+    order = [one.imbalance * (1 if one.stock_torchrec else 1.25) for one in worst]
+    assert order == sorted(order)
+    assert all(times(one.before) != times(one.imbalance) for one in suggestions)
+    assert all(one.table in repr(one).partition("\n")[0] for one in suggestions)
     assert suggestions[0].name == "replicate_and_hash"
-    assert all(one.imbalance >= one.floor > 2 for one in suggestions if one.stock_torchrec)
+    assert all(one.imbalance >= one.floor > 2 for one in worst if one.stock_torchrec)
     stock = {one.name for one in suggestions if one.stock_torchrec}
     assert stock == {"interleave", "hash", "fitted", "buckets", "shrink"}
 

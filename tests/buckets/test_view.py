@@ -5,6 +5,8 @@ import pytest
 
 import shardviz as sv
 from shardviz.buckets import Table, analyze
+from shardviz.display import Bars, Boxes
+from tests.buckets.test_plans import PLANNED, planned_log
 from tests.display.sample import HOSTILE
 from tests.display.test_board import drawn
 
@@ -77,6 +79,72 @@ def test_looking_up_an_id(board):
     assert choose(board, "find", str(2**70)) and "out of range" in drawn(board)
 
 
+def test_a_look_up_gives_a_count_and_keeps_its_table(board, log, report, tmp_path):
+    counts = log["item_id"].value_counts()
+    cold = counts.index[500]
+    for id_, count in ((counts.index[0], counts.iloc[0]), (cold, counts[cold]), (50_001, 0)):
+        choose(board, "find", str(id_))
+        assert f"It is looked up {count:,} times." in drawn(board)
+    saved = sv.load(report.save(tmp_path / "report.shardviz")).widget()
+    choose(saved, "find", str(cold))
+    assert f"at most {counts.iloc[19]} times" in drawn(saved)
+
+    two = analyze({"a": [0] * 6 + [9] * 6, "b": [0, 1, 2] * 4}, [Table("a", 10), Table("b", 8)])
+    board = two.rerun(world_size=2).widget()
+    choose(board, "find", "1")
+    assert choose(board, "world_size", "8") == ""
+    assert board.reports[0].headline.endswith(("of a", "a and b"))
+    assert "Id 1 of b goes to rank 1 as 0, in bucket 1. It is looked up 4 times." in drawn(board)
+
+
+@pytest.fixture(scope="module")
+def planned():
+    return analyze(planned_log(), PLANNED, world_size=8, ranks_per_host=2)
+
+
+def test_a_plan_is_drawn_by_host_in_each_unit(planned):
+    board = planned.widget()
+    assert "world_size" not in board._panes[0].fields
+    for unit, title in (("lookup_bytes", "Lookup"), ("memory_bytes", "Memory"), ("ids", "Ids")):
+        assert choose(board, "count", unit) == ""
+        loads = panel(board, title)
+        bars = sum(np.asarray(mark.values) for mark in loads.marks if isinstance(mark, Bars))
+        assert bars.tolist() == planned.ranks[unit].tolist()
+    assert list(loads.x.ticks.values())[1] == "host 1: 2–3"
+    assumed = next(mark for mark in loads.marks if getattr(mark, "name", "").startswith("the plan"))
+    assert list(assumed.y[::3]) == planned.ranks["planned_ids"].tolist()
+    assert list(panel(board, "Ids per host").marks[0].values) == sorted(planned.hosts["ids"])[::-1]
+    choose(board, "suggestion", planned.suggest()[0].name)
+    assert "ParameterConstraints" in drawn(board) and "After" in drawn(board)
+
+
+def test_shards_are_drawn_as_blocks_on_their_ranks(planned):
+    board = planned.widget()
+    choose(board, "table", "grid")
+    blocks = panel(board, "Shards of grid").marks[0]
+    drawn_blocks = zip(blocks.pick.values, blocks.x0, blocks.x1, blocks.y0, blocks.y1, strict=True)
+    assert list(drawn_blocks) == [
+        (6, 0, 500, 0, 32),
+        (7, 500, 1000, 0, 32),
+        (0, 0, 500, 32, 64),
+        (1, 500, 1000, 32, 64),
+    ]
+    mapped = [mark for mark in panel(board, "Shards on").marks if isinstance(mark, Boxes)]
+    assert sum(len(mark.x0) for mark in mapped) == len(planned.shards)
+    for mark in mapped:
+        assert np.round((mark.x0 + mark.x1) / 2).tolist() == mark.pick.values
+    choose(board, "find", "600")
+    assert "Id 600 of grid goes to ranks 1, 7 as 100." in drawn(board)
+    for table in PLANNED:
+        assert choose(board, "table", table.name) == "" and f"of {table.name}" in drawn(board)
+    assert "Distinct ids of managed against its slots" in drawn(board)
+
+
+def test_an_assumed_sharding_is_stated_under_the_chart(report, planned):
+    assert "Row-wise sharding is assumed" in report._make_view().card()[0].note
+    assert "assumed" not in planned._repr_html_()
+
+
 def test_a_loaded_report_keeps_what_needs_no_ranks(report, tmp_path):
     board = sv.load(report.save(tmp_path / "report.shardviz")).widget()
     greyed = {name for name, field in board._panes[0].fields.items() if field.input.disabled}
@@ -96,6 +164,10 @@ def test_the_dashboard_page(report):
         ([[], []], Table("t", 1), {"world_size": 1}),
         ([5, 5, 7], Table("t", 0, kind="managed", buckets=6), {}),
         ([5, 5, -7], Table("t", 2**63 - 1), {}),
+        ([5, 5, 7], Table("t", 0, kind="managed", slots=6, sharding="row_wise"), {}),
+        ([5, 5, 7], Table("t", 9, sharding="data_parallel"), {"world_size": 4096}),
+        ([5, 5, 7], Table("t", 9, sharding="row_wise"), {"world_size": 4096, "ranks_per_host": 8}),
+        ([[], []], Table("t", 9, sharding="column_wise", ranks=[0, 0]), {"world_size": 1}),
         ([1, 1, 2], Table("t", 3, boundaries=[0, 0, 1, 3, 3]), {"loads_only": True}),
     ],
 )

@@ -74,6 +74,18 @@ def test_buckets(column):
     assert set(column("buckets log.csv", "loads", "table")) == {"user", "item"}
 
 
+def test_a_plan_in_flags_and_its_gates(shardviz, column):
+    item = "--table item=400,dim=8,sharding=table_row_wise,ranks=2-3"
+    user = "--table user=8,dim=4,sharding=column_wise,ranks=0+1,columns=3+1"
+    line = f"buckets log.csv {item} {user} --ranks-per-host 2 --loads-only"
+    assert column(line, "loads", "lookup_bytes") == [0, 0, 7 * 32, 32, 8 * 12, 8 * 4, 0, 0]
+    shardviz(f"{line} --max-imbalance 1.8 --max-total-imbalance 2.4 --max-table-imbalance user=1")
+    assert "2.33333 is over" in shardviz(f"{line} --max-total-imbalance 2.3 --save r", 1).stderr
+    assert "of item, 1.75," in shardviz("show r --max-table-imbalance item=1.7", 1).stderr
+    assert "Did you mean 'item'" in shardviz(f"{line} --max-table-imbalance itme=2", 2).stderr
+    assert "sharding type" in shardviz("buckets log.csv --table item=9,sharding=rows", 2).stderr
+
+
 def test_tables_from_a_file_and_from_flags(shardviz):
     Path("tables.json").write_text('[{"name": "item", "rows": "400", "dim": 8.0}]', "utf-8-sig")
     shardviz("buckets log.csv --tables tables.json --table user=80,kind=virtual,buckets=8 --save r")

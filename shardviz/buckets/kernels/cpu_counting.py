@@ -62,6 +62,37 @@ def count_loads(ids: np.ndarray, runs: Any, route: Any, shift: int, totals: Any)
 
 
 @kernel
+def count_placed(
+    ids: np.ndarray, runs: Any, route: Any, holders: np.ndarray, shift: int, totals: Any
+) -> None:
+    """`count_loads` for a table of few cells, whose blocks are on the ranks `holders[slice]`.
+
+    A holder below 0 is the sender, and then the ids are also counted by (cell, sender).
+    """
+    edges, slots, senders = runs
+    numbers, starts, owners = route
+    by_cell, by_step, traffic, by_sender = totals
+    space, counts = np.empty(BLOCK, np.uint32), np.zeros(len(by_cell), np.int64)
+    for run in range(len(slots)):
+        sender = senders[run]
+        for first in range(edges[run], edges[run + 1], BLOCK):
+            block = ids[first : min(first + BLOCK, edges[run + 1])]
+            places = space[: len(block)]
+            find_cells(block, numbers, starts, owners, places)
+            add_counts(places, counts)
+        for cell in range(len(counts)):
+            count, counts[cell] = counts[cell], 0
+            by_cell[cell] += count
+            for column in range(len(holders)):
+                rank = holders[column, owners[cell]]
+                if rank < 0:
+                    rank = sender
+                    by_sender[cell, sender] += count
+                by_step[slots[run], rank] += count
+                traffic[sender >> shift, rank >> shift] += count
+
+
+@kernel
 def weigh(cells: np.ndarray, entries: np.ndarray, totals: np.ndarray) -> None:
     for i in range(len(cells)):
         for fold in range(3):

@@ -2,6 +2,9 @@
 
 - `tables`: `Table`, also from TorchRec's configs.
 - `routes`: `Route`, the rule for one table.
+- `placement`: `TablePlacement`, the ranks that hold one table's shards under any sharding type.
+- `modules`, `plans` and `planner`: TorchRec's modules, plans and planner. `sharded_tables`
+  makes tables of whichever the user passed.
 - `layout`: `Layout`, all tables over a world of ranks.
 - `jagged`: ids and jagged batches as checked tensors.
 - `bucketizing`: `bucketize`, which sorts a batch by owning rank.

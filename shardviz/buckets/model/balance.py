@@ -3,6 +3,7 @@
 import numpy as np
 
 BALANCED = 1.05  # a table at or under this imbalance is left as it is
+OUTPUT_BYTES = 4  # lookups come out as float32, whatever is stored, unless a plan says otherwise
 ALL, HELD_OUT, LATEST = range(3)  # the sets of rows on which a fix's loads are counted
 
 
@@ -10,6 +11,11 @@ def imbalance(loads: np.ndarray) -> np.ndarray:
     """Max over mean, along the last dim; 1 where there are no ids."""
     total = loads.sum(-1)
     return np.where(total > 0, loads.max(-1) / np.where(total > 0, total, 1) * loads.shape[-1], 1.0)
+
+
+def seen(counts: np.ndarray, unseen: int) -> np.ndarray:
+    """Of counts or loads by set of rows, those that a fit may look at."""
+    return counts[ALL] - counts[unseen]
 
 
 def times(ratio: float) -> str:

@@ -65,6 +65,7 @@ def checked_batch(
         ids, layout = None, ids
     if not isinstance(layout, Layout):
         raise InputError(f"layout={layout!r:.80} is not a layout. Pass Layout(tables, world_size).")
+    layout._require_row_wise()
     if not keyed:
         return jagged.from_parts(lengths, ids, layout.features, weights, batch_sizes), layout
     if not (ids is None and weights is None and batch_sizes is None):

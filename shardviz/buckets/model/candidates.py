@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from shardviz.buckets.kernels.hashing import scramble
-from shardviz.buckets.model.tables import MOST_BUCKETS, Table, ceil_div
+from shardviz.buckets.model.tables import MOST_BUCKETS, Table, ceil_div, with_buckets
 
 _MOST_REMAPPED = 2**63 - 2**40  # leaves room below 2**63 for rounding and for spare rows
 
@@ -50,6 +50,8 @@ class CandidateFix:
     loads: np.ndarray = field(compare=False)
     remap: Remap | None = None
     replicated: Sequence[int] = ()
+    # The lookups of the replicated rows, which `loads` spreads evenly over the table's blocks.
+    local: np.ndarray | None = field(default=None, compare=False)
 
 
 def even_buckets(buckets: int, world_size: int) -> int:
@@ -61,6 +63,8 @@ def spread(table: Table, world_size: int, *, hashed: bool) -> tuple[Table, Remap
     """A remapping that distributes ids over the ranks, and the table that its ids need."""
     buckets = table.buckets and even_buckets(table.buckets, world_size)
     even = buckets or world_size
+    if buckets and table.slots:
+        table = with_buckets(table, buckets)
     if not table.rows:  # an unbounded table is routed by id % buckets
         return replace(table, buckets=buckets), Remap(even, 0, hashed)
     rows = ceil_div(min(table.rows, _MOST_REMAPPED), even) * even

@@ -12,12 +12,13 @@ import torch
 from shardviz.buckets.kernels import cpu
 from shardviz.buckets.kernels.inputs import RouteArrays
 from shardviz.buckets.model.jagged import id_tensor
+from shardviz.buckets.model.placement import TablePlacement, moved_rows
 from shardviz.buckets.model.routes import Route
 from shardviz.buckets.model.tables import Table, as_list, as_table
 from shardviz.checks import whole
 from shardviz.compute import in_threads, spans
 from shardviz.errors import InputError, unknown
-from shardviz.ids import Ids
+from shardviz.ids import Ids, share_bounds
 from shardviz.runtime.team import LARGEST_WORLD
 
 
@@ -36,9 +37,10 @@ class Layout:
 
     tables: tuple[Table, ...]
     world_size: int
-    _routes: dict[str, Route] = field(repr=False, compare=False)
+    ranks_per_host: int | None = field(repr=False)
+    _placements: dict[str, TablePlacement] = field(repr=False, compare=False)
 
-    def __init__(self, tables: Any, world_size: int) -> None:
+    def __init__(self, tables: Any, world_size: int, ranks_per_host: int | None = None) -> None:
         tables = tuple(as_table(table) for table in as_list(tables))
         world_size = whole("world_size", world_size, 1, LARGEST_WORLD)
         if not tables:
@@ -46,10 +48,25 @@ class Layout:
         name, count = Counter(table.name for table in tables).most_common(1)[0]
         if count > 1:
             raise InputError(f"{count} tables are named {name!r}. Give each its own name.")
-        # Managed tables have an input distribution of their own; the other kinds share one.
-        uneven = {table.kind == "managed" for table in tables if (table.buckets or 0) % world_size}
-        routes = {t.name: Route(t, world_size, (t.kind == "managed") in uneven) for t in tables}
-        self.__dict__.update(tables=tables, world_size=world_size, _routes=routes)
+        if ranks_per_host is not None:
+            ranks_per_host = checked_host_size(ranks_per_host, world_size)
+        # Managed tables have an input distribution of their own; a module's other kinds share one.
+        uneven = {
+            (one.module, one.kind == "managed")
+            for one in tables
+            if one.is_row_wise and (one.buckets or 0) % world_size
+        }
+        placements = {
+            one.name: TablePlacement(
+                one,
+                world_size,
+                ranks_per_host,
+                one.is_row_wise and (one.module, one.kind == "managed") in uneven,
+            )
+            for one in tables
+        }
+        self.__dict__.update(tables=tables, world_size=world_size, ranks_per_host=ranks_per_host)
+        self.__dict__.update(_placements=placements)
 
     @cached_property
     def features(self) -> tuple[str, ...]:
@@ -63,7 +80,9 @@ class Layout:
 
     def shard_rows(self, name: str) -> tuple[int, ...]:
         """How many rows of a table's id space each rank owns."""
-        return tuple(np.diff(self._route(name).edges).tolist())
+        placement = self._placement(name)
+        rows = np.diff(placement.route.edges)
+        return tuple((placement.held(rows) // placement.held(rows * 0 + 1).clip(1)).tolist())
 
     def locate(self, name: str, ids: Any) -> pd.DataFrame:
         """Where ids go: `[id, bucket, rank, local_id]`. Outside the table's rows, bucket is -1.
@@ -72,13 +91,16 @@ class Layout:
            id  bucket  rank  local_id
         0   4       1     1         1
         1  13      -1     1         3
+
+        An id has a line for each column slice. In a data-parallel table its rank is -1: the sender.
         """
         route = self._route(name)
         values, unsigned = id_tensor([ids] if np.isscalar(ids) else ids, "ids")
         values = values.cpu()
         cells = route.cells(values)
         ranks = route.ranks(cells)
-        return pd.DataFrame(
+        holders = self._placement(name).holders
+        located = pd.DataFrame(
             {
                 "id": Ids(values, unsigned).spelled(),
                 "bucket": torch.where(cells < route.buckets, cells, -1).numpy(),
@@ -86,6 +108,8 @@ class Layout:
                 "local_id": Ids(route.local_ids(values, ranks), unsigned).spelled(),
             }
         )
+        located = located.loc[located.index.repeat(len(holders))].reset_index(drop=True)
+        return located.assign(rank=holders.T[ranks.numpy()].ravel())
 
     def loads(self, name: str, ids: Any) -> np.ndarray:
         """How many of these ids each rank receives, counted in this process.
@@ -93,19 +117,21 @@ class Layout:
         >>> sv.buckets.Layout([sv.buckets.Table("item", rows=10)], 4).loads("item", [0, 1, 9])
         array([2, 0, 0, 1])
         """
-        route = self._route(name)
-        values = id_tensor(ids, "ids")[0]
+        placement, world = self._placement(name), self.world_size
+        route, values = placement.route, id_tensor(ids, "ids")[0]
+        if placement.is_replicated:  # each rank keeps its own slice of them
+            return np.diff([share_bounds(len(values), rank, world) for rank in range(world)])[:, 0]
         if values.device.type != "cpu":
             cells = torch.bincount(route.cells(values), minlength=len(route.owners))
-            return route.by_rank(cells.cpu().numpy())
+            return placement.held(route.by_rank(cells.cpu().numpy()))
         words = cpu.words(values)
 
         def count(span: tuple[int, int]) -> np.ndarray:
-            counts = np.zeros(self.world_size, np.int64)
+            counts = np.zeros(route.world_size, np.int64)
             cpu.count_ranks(words[slice(*span)], *route.arrays, counts)
             return counts
 
-        return np.sum(in_threads(count, spans(len(words))), axis=0)
+        return placement.held(np.sum(in_threads(count, spans(len(words))), axis=0))
 
     def moves(self, world_size: int) -> pd.DataFrame:
         """The runs of rows that change owner in another world size.
@@ -117,14 +143,42 @@ class Layout:
 
         An unbounded managed table has no rows, so its buckets are listed in their place.
         """
-        other = Layout(self.tables, world_size)
-        moves = [moved_rows(route, other._route(name)) for name, route in self._routes.items()]
-        return pd.concat(moves, ignore_index=True)
+        other = Layout(self.tables, world_size, self.ranks_per_host)
+        moves = [moved_rows(one, other._placement(name)) for name, one in self._placements.items()]
+        return pd.concat(moves, ignore_index=True).drop(columns="share")
+
+    def _placement(self, name: str) -> TablePlacement:
+        if not isinstance(name, str) or name not in self._placements:
+            raise unknown("table", name, self._placements)
+        return self._placements[name]
 
     def _route(self, name: str) -> Route:
-        if not isinstance(name, str) or name not in self._routes:
-            raise unknown("table", name, self._routes)
-        return self._routes[name]
+        return self._placement(name).route
+
+    def _require_row_wise(self) -> None:
+        for table in self.tables:
+            if not table.is_row_wise:
+                raise InputError(
+                    f"Table {table.name!r} is {table.sharding}, but only row-wise tables are "
+                    "bucketized here. Leave it out of the layout; analyze takes every type."
+                )
+
+    @cached_property
+    def _routes(self) -> dict[str, Route]:
+        return {name: placement.route for name, placement in self._placements.items()}
+
+    @cached_property
+    def _is_planned(self) -> bool:
+        """Whether any table says how it is sharded."""
+        return any(table.sharding for table in self.tables)
+
+    @cached_property
+    def _has_bytes(self) -> bool:
+        return all(table.dim for table in self.tables)
+
+    def _costs(self, placement: TablePlacement) -> np.ndarray:
+        """What one lookup costs in each slice: its bytes or, if some table has no `dim`, 1."""
+        return placement.row_bytes if self._has_bytes else np.ones(len(placement.holders))
 
     @cached_property
     def _feature_routes(self) -> list[Route]:
@@ -141,20 +195,12 @@ class Layout:
         )
 
 
-def moved_rows(before: Route, after: Route) -> pd.DataFrame:
-    """Of the rows that both have, the runs whose owners differ."""
-    old, new = (
-        route.edges if route.table.rows else np.append(0, route.rank_buckets.cumsum())
-        for route in (before, after)
-    )
-    edges = np.unique(np.minimum(np.append(old, new), min(old[-1], new[-1])))
-    runs = pd.DataFrame(
-        {
-            "table": before.table.name,
-            "first_row": edges[:-1],
-            "rows": np.diff(edges),
-            "source": np.searchsorted(old, edges[:-1], side="right") - 1,
-            "target": np.searchsorted(new, edges[:-1], side="right") - 1,
-        }
-    )
-    return runs[runs["source"] != runs["target"]]
+def checked_host_size(ranks_per_host: Any, world_size: int) -> int:
+    """A world that is smaller than a host has one host."""
+    size = min(whole("ranks_per_host", ranks_per_host, 1, LARGEST_WORLD), world_size)
+    if world_size % size:
+        raise InputError(
+            f"Hosts must be equal, but {world_size:,} ranks % {size} ranks a host = "
+            f"{world_size % size}. Correct world_size or ranks_per_host."
+        )
+    return size

@@ -19,7 +19,11 @@ _SIGN = -(2**63)
 
 @dataclass(frozen=True)
 class Route:
-    """Invariant: every rank owns a run of whole buckets, in rank order, and at least one."""
+    """Invariant: every rank owns a run of whole buckets, in rank order, and at least one.
+
+    Its world is the ranks that the table's rows are split over, counted from 0: all of them for a
+    row-wise table, and otherwise a host's or just one. `TablePlacement` says which ranks those are.
+    """
 
     table: Table
     world_size: int
@@ -44,7 +48,8 @@ class Route:
 
     @property
     def buckets(self) -> int:
-        return self.table.buckets or self.world_size
+        # Only the row-wise input distribution knows of buckets.
+        return (self.table.is_row_wise and self.table.buckets) or self.world_size
 
     @property
     def bucket_rows(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, Literal
 
 from shardviz.checks import flag, whole
@@ -10,10 +10,20 @@ from shardviz.errors import InputError, unknown
 from shardviz.text import dtype_name
 
 KINDS = ("ordinary", "virtual", "managed")
+SHARDINGS = (
+    "data_parallel",
+    "table_wise",
+    "column_wise",
+    "table_column_wise",
+    "row_wise",
+    "table_row_wise",
+    "grid_shard",
+)
+SLICED = ("column_wise", "table_column_wise", "grid_shard")  # the types that split columns
 MOST_ROWS = 2**63 - 1
 MOST_BUCKETS = 2**20
 BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4, "int2": 2}
-_TORCHREC_DTYPES = {
+TORCHREC_DTYPES = {
     "FP32": "float32",
     "FP16": "float16",
     "BF16": "bfloat16",
@@ -27,7 +37,7 @@ _TORCHREC_DTYPES = {
 
 @dataclass(frozen=True, repr=False)
 class Table:
-    """An embedding table that is sharded by rows.
+    """An embedding table, and how it is sharded.
 
     >>> sv.buckets.Table("user", rows=10 * 2**40, buckets=10, kind="virtual")
     Table('user', rows=10995116277760, kind='virtual', buckets=10)
@@ -37,6 +47,10 @@ class Table:
     - `features`: the columns or batch keys that look it up; by default its own name.
     - `dim`, `dtype` and `pooled` (a bag, not a sequence) set the cost of its memory and its output.
     - `boundaries`: each rank's first row and then `rows`, in place of equal blocks.
+    - `sharding`: one of TorchRec's seven types; by default, row-wise is assumed. `ranks` has the
+      rank of each shard, and `columns` the width of each column slice if they differ.
+    - `slots`: a managed table's `zch_size`. With no `buckets`, it has one a rank, as MCH does.
+    - `module`: the path of its collection in the model.
     """
 
     name: str
@@ -49,6 +63,11 @@ class Table:
     dtype: str = "float32"
     pooled: bool = True
     boundaries: Sequence[int] | None = None
+    sharding: str | None = None
+    ranks: Sequence[int] | None = None
+    columns: Sequence[int] | None = None
+    slots: int | None = None
+    module: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -58,8 +77,19 @@ class Table:
             self._check_features()
             self._check_storage()
             self._check_boundaries()
+            self._check_sharding()
+            self._check_shards()
         except InputError as error:
             raise InputError(f"Table {self.name!r}: {error}") from None
+
+    @property
+    def is_row_wise(self) -> bool:
+        return self.sharding in (None, "row_wise")
+
+    @property
+    def config_name(self) -> str:
+        """Its name in TorchRec, where two collections may both use it."""
+        return self.name.removeprefix(f"{self.module}.")
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -68,7 +98,11 @@ class Table:
         if self.kind not in KINDS:
             raise unknown("kind", self.kind, KINDS)
         self._set("rows", whole("rows", self.rows, int(self.kind != "managed"), MOST_ROWS))
-        if self.kind == "ordinary":
+        if self.slots is not None:
+            if self.kind != "managed":
+                raise InputError('only a managed table has slots. Add kind="managed".')
+            self._set("slots", whole("slots", self.slots))
+        if self.kind == "ordinary" or (self.slots and self.buckets is None):
             if self.buckets is not None:
                 raise InputError(
                     f"buckets={self.buckets!r} was given, but an ordinary table has one block a "
@@ -110,6 +144,38 @@ class Table:
             raise InputError(f"boundaries must rise from 0 to rows={self.rows}, in order.")
         self._set("boundaries", edges)
 
+    def _check_sharding(self) -> None:
+        if not isinstance(self.module, str):
+            raise InputError(f"module must be a path such as 'sparse.ebc', not {self.module!r}.")
+        self._set("sharding", getattr(self.sharding, "value", self.sharding))  # a ShardingType
+        if self.sharding is not None and self.sharding not in SHARDINGS:
+            raise unknown("sharding type", self.sharding, SHARDINGS)
+        if not self.is_row_wise and (self.kind == "managed" or self.boundaries):
+            what = "with boundaries" if self.boundaries else "that is managed"
+            raise InputError(f"a table {what} can only be row_wise, not {self.sharding}.")
+        if self.kind == "virtual" and self.sharding == "data_parallel":
+            raise InputError("a virtual table cannot be data_parallel. Shard it row_wise.")
+
+    def _check_shards(self) -> None:
+        sharding = self.sharding
+        for name, least, most in (("ranks", 0, 2**16 - 1), ("columns", 1, 2**20)):
+            if (given := getattr(self, name)) is not None:
+                self._set(
+                    name, tuple(whole(f"Each of {name}", n, least, most) for n in _each(given))
+                )
+        if sharding is None and self.ranks is not None:
+            raise InputError('ranks= needs a type too, such as sharding="table_wise".')
+        on_all = self.is_row_wise or sharding == "data_parallel"
+        if self.ranks == () or (self.ranks is None and not on_all):
+            raise InputError(f"a {sharding} table needs ranks=, with the rank of each shard.")
+        if sharding == "table_wise" and len(self.ranks or ()) > 1:
+            raise InputError(f"a table_wise table is on one rank, not on {self.ranks}.")
+        if self.columns is not None and (sharding not in SLICED or sum(self.columns) != self.dim):
+            raise InputError(
+                f"columns={list(self.columns)} must add up to dim={self.dim}, and the type be one "
+                f"of {', '.join(SLICED)}."
+            )
+
     def __repr__(self) -> str:
         plain = Table(self.name, 1)
         options = [
@@ -118,6 +184,11 @@ class Table:
             if getattr(self, field.name) != getattr(plain, field.name)
         ]
         return f"Table({self.name!r}, rows={self.rows}{''.join(options)})"
+
+
+def _each(given: Any) -> Iterable[Any]:
+    is_many = isinstance(given, Iterable) and not isinstance(given, str)
+    return islice(given, MOST_BUCKETS) if is_many else [given]
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -129,10 +200,11 @@ def _fitting_rows(rows: int, buckets: int) -> int:
 
 
 def with_buckets(table: Table, buckets: int) -> Table:
-    """The table in another number of buckets, with a virtual one's rows rounded to fit."""
+    """The table in another number of buckets, with virtual rows and slots rounded to fit."""
     buckets = whole(f"The bucket count of {table.name!r}", buckets, 1, MOST_BUCKETS)
     rows = _fitting_rows(table.rows, buckets) if table.kind == "virtual" else table.rows
-    return replace(table, rows=rows, buckets=buckets)
+    slots = table.slots and _fitting_rows(table.slots, buckets)
+    return replace(table, rows=rows, buckets=buckets, slots=slots)
 
 
 def as_list(tables: Any) -> list[Any]:
@@ -151,7 +223,7 @@ def as_table(table: Any) -> Table:
     if not hasattr(table, "num_embeddings") or not hasattr(table, "feature_names"):
         raise InputError(
             f"{table!r:.80} is not a table. Pass sv.buckets.Table(name, rows=...), or TorchRec's "
-            "EmbeddingConfig or EmbeddingBagConfig."
+            "EmbeddingConfig or EmbeddingBagConfig; analyze also takes one whole module."
         )
     buckets = getattr(table, "total_num_buckets", None)
     virtual = buckets is not None and table.use_virtual_table
@@ -162,6 +234,6 @@ def as_table(table: Any) -> Table:
         buckets=buckets if virtual else None,
         features=table.feature_names,
         dim=table.embedding_dim,
-        dtype=_TORCHREC_DTYPES.get(table.data_type.name, table.data_type.name),
+        dtype=TORCHREC_DTYPES.get(table.data_type.name, table.data_type.name),
         pooled=hasattr(table, "pooling"),
     )

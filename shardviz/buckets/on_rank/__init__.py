@@ -3,6 +3,7 @@
 - `input_distribution`: `input_dist`, which sends a batch to the ranks that own its ids.
 - `summary`: `summarize`, the one pass over a rank's share. It uses all of the following.
 - `id_log`: the forms that ids come in.
+- `spool`: a data loader's batches, kept on disk.
 - `schedule`: which rank of the world sends each row, and in which step.
 - `loads`: running counts by bucket, step and sender.
 - `distinct`: counts by id, in bounded memory.

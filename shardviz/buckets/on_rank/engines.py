@@ -15,6 +15,7 @@ from shardviz.buckets.kernels.hashing import (
 )
 from shardviz.buckets.model.bucketizing import bucketize
 from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.model.placement import TablePlacement
 from shardviz.buckets.model.routes import Route
 from shardviz.buckets.model.tables import Table
 from shardviz.collectives.tensors import allocate
@@ -125,6 +126,29 @@ class Engine:
         for total, places in ((by_cell, cells), (by_step, in_step), (traffic, between)):
             total.view(-1).index_add_(0, places, torch.ones_like(places))
 
+    def count_placed(
+        self,
+        ids: torch.Tensor,
+        runs: tuple[np.ndarray, ...],
+        placement: TablePlacement,
+        shift: int,
+        totals: tuple[torch.Tensor, ...],
+    ) -> None:
+        """`count_loads` for any sharding type. A last total is by (cell, sender), for replicas."""
+        edges, slots, senders = (torch.from_numpy(array).to(self.device) for array in runs)
+        run = torch.repeat_interleave(edges.diff(), output_size=len(ids))
+        cells, sender = placement.route.cells(ids), senders[run]
+        by_cell, by_step, traffic, by_sender = totals
+        counted = [(by_cell, cells)]
+        if placement.is_replicated:
+            counted.append((by_sender, cells * by_sender.shape[1] + sender))
+        for holders in torch.from_numpy(placement.holders).to(self.device):
+            ranks = sender if placement.is_replicated else holders[placement.route.ranks(cells)]
+            counted.append((by_step, slots[run] * by_step.shape[1] + ranks))
+            counted.append((traffic, (sender >> shift) * len(traffic) + (ranks >> shift)))
+        for total, places in counted:
+            total.view(-1).index_add_(0, places, torch.ones_like(places))
+
     def weigh(
         self, route: Route, ids: torch.Tensor, entries: torch.Tensor, totals: torch.Tensor
     ) -> None:
@@ -169,6 +193,17 @@ class CpuEngine(Engine):
         arrays = tuple(total.numpy() for total in totals)
         cpu_counting.count_loads(cpu.words(ids), runs, route.arrays, shift, arrays)
 
+    def count_placed(
+        self,
+        ids: torch.Tensor,
+        runs: tuple[np.ndarray, ...],
+        placement: TablePlacement,
+        shift: int,
+        totals: tuple[torch.Tensor, ...],
+    ) -> None:
+        arrays, route = tuple(total.numpy() for total in totals), placement.route.arrays
+        cpu_counting.count_placed(cpu.words(ids), runs, route, placement.holders, shift, arrays)
+
     def weigh(
         self, route: Route, ids: torch.Tensor, entries: torch.Tensor, totals: torch.Tensor
     ) -> None:
@@ -198,6 +233,10 @@ def warm_up() -> None:
     ids, edges = engine.zeros(1), np.arange(2)
     totals = engine.zeros(2), engine.zeros(1, 1), engine.zeros(1, 1)
     engine.count_loads(ids, (edges, edges[:1], edges[:1]), route, 0, totals)
+    placed = (*totals, engine.zeros(2, 1))
+    engine.count_placed(
+        ids, (edges, edges[:1], edges[:1]), TablePlacement(route.table, 1), 0, placed
+    )
     engine.sort_by_lane(ids, engine.lanes(Ids(ids), Lanes(0, 0, 0, 1, 1)), FOLDS)
     counter = engine.counter(engine.zeros(0, 4))
     counter.add(ids, edges[:1], edges[1:])

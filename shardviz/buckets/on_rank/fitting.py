@@ -3,11 +3,12 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from shardviz.buckets.model.balance import ALL, HELD_OUT, LATEST
+from shardviz.buckets.model.balance import HELD_OUT, LATEST, seen
 from shardviz.buckets.model.candidates import (
     CandidateFix,
     Remap,
@@ -26,11 +27,6 @@ LEAST_HOT = 1000
 _SLICE = 1 << 17  # entries at a time, so that the temporaries stay in cache
 
 
-def seen(counts: np.ndarray, unseen: int) -> np.ndarray:
-    """Of counts or loads by fold, those that a fit may look at."""
-    return counts[ALL] - counts[unseen]
-
-
 class Fitter:
     """Every rank holds some of the ids, makes the same calls, and gets the same candidates."""
 
@@ -38,31 +34,39 @@ class Fitter:
         self.route, self.engine, self.group = route, engine, group
         self.table, self.world = route.table, route.world_size
         self.entries = counted.weighted()
-        self.hot = self._gather_hot(counted.heavy().entries)
+        self._counted = counted
+
+    @cached_property
+    def hot(self) -> dict[int, np.ndarray]:
+        return self._gather_hot(self._counted.heavy().entries)
 
     def lower_bound(self, today: CandidateFix) -> float:
         """The least imbalance that any routing could give on the held-out rows."""
         counts = np.concatenate([hot[:, TOTAL + HELD_OUT] for hot in self.hot.values()])
         return max(1.0, counts.max(initial=0) * self.world / max(today.loads[HELD_OUT].sum(), 1))
 
-    def candidates(self, largest_id: int) -> dict[str, CandidateFix]:
+    def unchanged(self) -> dict[str, CandidateFix]:
+        return {"today": self._try(self.table)}
+
+    def remappings(self) -> dict[str, CandidateFix]:
         table = self.table
-        candidates = {
-            "today": self._try(table),
-            "hash": self._try(*spread(table, self.world, hashed=True)),
-        }
-        candidates["replicate"] = self._replicate(candidates["today"])
-        candidates["replicate_and_hash"] = self._replicate(candidates["hash"])
+        candidates = self.unchanged() | {"hash": self._try(*spread(table, self.world, hashed=True))}
         if table.rows:
             candidates["interleave"] = self._try(*spread(table, self.world, hashed=False))
             bases = candidates["interleave"], candidates["hash"]
             candidates["fitted"] = _scored(
                 *(self._place(bases, fold) for fold in (HELD_OUT, LATEST))
             )
-        if table.kind == "ordinary":
+        return candidates
+
+    def candidates(self, largest_id: int) -> dict[str, CandidateFix]:
+        table, candidates = self.table, self.remappings()
+        candidates["replicate"] = self._replicate(candidates["today"])
+        candidates["replicate_and_hash"] = self._replicate(candidates["hash"])
+        if table.kind == "ordinary" and table.is_row_wise:
             candidates["boundaries"] = _scored(*self._boundaries())
-        if table.buckets and table.buckets % self.world:
-            even = even_buckets(table.buckets, self.world)
+        if self.route.buckets % self.world:
+            even = even_buckets(self.route.buckets, self.world)
             candidates["buckets"] = self._try(with_buckets(table, even))
         if 0 <= 2 * largest_id < table.rows and table.boundaries is None:
             buckets = table.buckets or 1
@@ -106,8 +110,9 @@ class Fitter:
 
         def fit(unseen: int) -> CandidateFix:
             hot = self.hot[unseen]
-            loads = self._without_hot(base, unseen) + hot[:, TOTAL:].sum(0)[:, None] / self.world
-            return replace(base, loads=loads, replicated=sorted(hot[:, ID].tolist()))
+            local, ids = hot[:, TOTAL:].sum(0), sorted(hot[:, ID].tolist())
+            loads = self._without_hot(base, unseen) + local[:, None] / self.world
+            return replace(base, loads=loads, replicated=ids, local=local)
 
         return _scored(fit(HELD_OUT), fit(LATEST))
 
@@ -158,4 +163,6 @@ class Fitter:
 
 def _scored(fit: CandidateFix, earlier_fit: CandidateFix) -> CandidateFix:
     """The fit that is offered, with the latest rows' loads from the one that did not see them."""
+    if fit.local is not None and earlier_fit.local is not None:
+        fit = replace(fit, local=np.append(fit.local[:LATEST], earlier_fit.local[LATEST]))
     return replace(fit, loads=np.stack([*fit.loads[:LATEST], earlier_fit.loads[LATEST]]))

@@ -1,9 +1,9 @@
 """An id log in any of the forms that it comes in, to be divided among ranks and streamed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Self
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from shardviz import io
 from shardviz.buckets.kernels.inputs import Jagged
 from shardviz.buckets.model import jagged
+from shardviz.buckets.on_rank.spool import Spool
 from shardviz.errors import InputError
 from shardviz.ids import Batch, Ids, MemoryShare, ReaderShare, share_bounds
 from shardviz.io.names import find
@@ -27,12 +28,15 @@ class TensorFeatures(MemoryShare):
     """Features in tensors, which stay on their device."""
 
     names: Sequence[str] = ()
+    keyed: bool = False  # all of a KeyedJaggedTensor, whose keys must be the tables' features
 
     def integer_names(self) -> list[str]:
         return list(self.names)
 
     def select(self, features: Sequence[str]) -> tuple[Self, list[str]]:
         """These features in order, and the names of the id columns that are left out."""
+        if self.keyed:
+            jagged.check_keys(self.names, features)
         columns = dict(zip(self.names, self.columns, strict=True))
         keys = [one if one in columns else find(one, list(columns), "the data") for one in features]
         chosen, used = [columns[key] for key in keys], set(keys)
@@ -88,10 +92,21 @@ class IdLog:
             return replace(self, shares=self.shares[start:stop])
         return replace(self, shares=[self.shares[0].part(index, parts)])
 
+    def survey(self) -> tuple[int, list[str]]:
+        """The number of rows, and the id columns that are left out."""
+        rows, unused = 0, dict.fromkeys(self.unused)
+        for share, names in self._opened():
+            rows += share.count()
+            unused |= dict.fromkeys(names)
+        return rows, list(unused)
+
+    def _opened(self) -> Iterator[tuple[TensorFeatures | ReaderFeatures, Sequence[str]]]:
+        return ((share, ()) for share in self.shares)
+
     def stream(self, device: torch.device) -> Iterator[tuple[int, Batch]]:
         """Batches of the selected `features`, each with its share's index. Rows count from 0."""
         first_row, most_rows = 0, max(BATCH_IDS // len(self.features), LEAST_BATCH_ROWS)
-        for index, share in enumerate(self.shares):
+        for index, (share, _) in enumerate(self._opened()):
             for batch in share.batches(most_rows):
                 if batch.rows:
                     columns = [column.to(device) for column in batch.columns]
@@ -99,23 +114,60 @@ class IdLog:
                 first_row += batch.rows
 
 
+@dataclass(frozen=True)
+class SpooledLog(IdLog):
+    """A data loader's batches, which are opened one at a time. `shares` is their `Spool`."""
+
+    shares: Any = field(repr=False)
+    known: Sequence[str] | None = None  # see `open_log`
+
+    def integer_names(self) -> list[str]:
+        return next((share.integer_names() for share, _ in self._opened()), [])
+
+    def select(self, features: Sequence[str]) -> Self:
+        return replace(self, features=list(dict.fromkeys(features)))
+
+    def _opened(self) -> Iterator[tuple[TensorFeatures | ReaderFeatures, Sequence[str]]]:
+        for batch in self.shares:
+            share = _open_share(batch, self.known)
+            yield share.select(self.features) if self.features else (share, ())
+
+
 def repeatable(data: Any) -> Any:
-    """The data in a form that can be read again: a generator or a data loader becomes a list."""
+    """The data in a form that can be read again: a generator or a data loader is spooled."""
     whole = (
         _is_batch(data) or hasattr(data, "ndim") or isinstance(data, Sequence) or io.is_rows(data)
     )
-    if whole or not isinstance(data, Iterable):
+    if whole or isinstance(data, Spool) or not isinstance(data, Iterable):
         return data
     items = (_sparse(item) for item in data)
     held = list(islice(items, 1))
-    most = MOST_BATCHES if held and _is_batch(held[0]) else MOST_YIELDED_IDS
-    held += islice(items, most)
-    if len(held) > most:
+    if held and _is_batch(held[0]):
+        # One that knows its length will end.
+        most = None if isinstance(data, Sized) else MOST_BATCHES
+        return Spool.write(_plain_batches(chain([held.pop()], items), most))
+    held += islice(items, MOST_YIELDED_IDS)
+    if len(held) > MOST_YIELDED_IDS:
         raise InputError(
-            f"The iterable gave over {most:,} items, which must all be held in memory. Take some "
-            "with itertools.islice, or write the ids to Parquet, which is streamed."
+            f"The iterable gave over {MOST_YIELDED_IDS:,} single ids, which must all be held in "
+            "memory. Yield them in arrays, which are streamed."
         )
     return held
+
+
+def _plain_batches(batches: Iterable[Any], most: int | None) -> Iterator[Any]:
+    """The batches in a form that ranks can read without TorchRec."""
+    for number, batch in enumerate(batches):
+        if number == most:
+            raise InputError(
+                f"The iterable gave over {most:,} items and has no length, so it may never end. "
+                "Take some with itertools.islice, or give it a __len__."
+            )
+        if jagged.is_keyed(batch):
+            share = _open_share(batch, None)
+            assert isinstance(share, TensorFeatures)
+            batch = replace(share, keyed=True)
+        yield batch
 
 
 def _sparse(batch: Any) -> Any:
@@ -127,6 +179,8 @@ def open_log(data: Any, features: Sequence[str] | None) -> IdLog:
     """`features` are those of the tables, or None while these are not known."""
     if isinstance(data, IdLog):
         return data
+    if isinstance(data, Spool):
+        return SpooledLog(data, batched=True, known=features)
     if isinstance(data, list | tuple) and data and not _is_pair(data) and _is_batch(data[0]):
         return IdLog([_open_share(batch, features) for batch in data], batched=True)
     if isinstance(data, list | tuple) and not data:
@@ -134,8 +188,17 @@ def open_log(data: Any, features: Sequence[str] | None) -> IdLog:
     return IdLog([_open_share(data, features)], batched=False)
 
 
+def first_batch_rows(data: Any) -> int:
+    """The rows of the first batch, if the data is in batches that name their features; else 0."""
+    first = next(iter(data), None) if isinstance(data, Spool | list | tuple) else None
+    if first is None or not _is_batch(first) or _is_pair(first) or _is_pair(data):
+        return 0
+    return _open_share(first, None).count()
+
+
 def _is_batch(item: Any) -> bool:
     keyed = jagged.is_keyed(item) or hasattr(item, "sparse_features")
+    keyed = keyed or isinstance(item, TensorFeatures)
     return keyed or _is_pair(item) or isinstance(item, Mapping) or bool(getattr(item, "shape", ()))
 
 
@@ -147,6 +210,8 @@ def _is_pair(data: Any) -> bool:
 
 
 def _open_share(data: Any, features: Sequence[str] | None) -> TensorFeatures | ReaderFeatures:
+    if isinstance(data, TensorFeatures):
+        return data
     data = _sparse(data)
     if jagged.is_keyed(data):
         names = list(dict.fromkeys(features or data.keys()))

@@ -1,14 +1,15 @@
 """A rank's running counts of where its ids go."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from msgspec import UNSET, UnsetType
 
 from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.model.modules import IdHash, hashed
 from shardviz.buckets.model.routes import Route
 from shardviz.buckets.model.tables import ceil_div
 from shardviz.buckets.on_rank.distinct import DistinctIds
@@ -33,6 +34,7 @@ class TableNotes:
     samples: int
     largest_id: int
     unsigned: bool
+    pooling_factors: list[float] | UnsetType = UNSET  # each feature's ids a sample
     # These two are set if distinct ids were counted, and the last if fixes were tried.
     sampling: int | UnsetType = UNSET  # one distinct id in so many was kept
     count_error: int | UnsetType = UNSET  # by how much a hot id's count may be short
@@ -43,11 +45,27 @@ class LoadCounter:
     """Counts by cell, by step and by sender; with `max_unique`, by id too."""
 
     def __init__(
-        self, log: IdLog, layout: Layout, schedule: Schedule, max_unique: int | None, group: Group
+        self,
+        log: IdLog,
+        layout: Layout,
+        hashes: Mapping[str, IdHash],
+        schedule: Schedule,
+        max_unique: int | None,
+        group: Group,
     ) -> None:
         self.schedule, self.group, self.counts_ids = schedule, group, max_unique is not None
         self.engine = engine = engine_for(group_device(group))
+        self.layout, self._hashes = layout, hashes
+        self.placements = list(layout._placements.values())
         self.routes = list(layout._routes.values())
+        # Of each data-parallel table: [ids within its rows, ids outside them, samples] by sender.
+        self.sent = {
+            table: engine.zeros(3, schedule.world_size)
+            for table, placement in enumerate(self.placements)
+            if placement.is_replicated
+        }
+        self._none_sent = engine.zeros(3, 0)
+        self._by_feature = {feature: np.zeros(2, np.int64) for feature in log.features}
         side = ceil_div(schedule.world_size, 1 << schedule.traffic_shift)
         self.cells = [engine.zeros(len(route.owners)) for route in self.routes]
         self.steps = engine.zeros(schedule.kept_steps + 1, schedule.world_size)
@@ -75,19 +93,33 @@ class LoadCounter:
         slots = schedule.slots(runs)
         if self.counts_ids:
             self.batches.begin(batch.first_row, runs)
+        for feature, column in columns.items():
+            self._by_feature[feature] += len(column), column.rows
         for table, route in enumerate(self.routes):
             for feature in route.table.features:
                 column = columns[feature]
+                if (id_hash := self._hashes.get(route.table.name)) and len(column):
+                    values = hashed(route.table, id_hash, column.values)
+                    column = replace(column, values=values, unsigned=False)
                 edges = column.offsets(runs.edges)
-                totals = (self.cells[table], self.steps, self.traffic)
-                id_runs = (edges, slots, runs.sources)
-                self.engine.count_loads(
-                    column.values, id_runs, route, schedule.traffic_shift, totals
-                )
+                self._count(table, column, runs, (edges, slots, runs.sources))
                 self._note(table, column)
                 if self.counts_ids:
                     self.distinct.add(table, column, first_row, schedule.first_latest_row)
                     self.batches.add(table, column.values, edges)
+
+    def _count(self, table: int, column: Ids, runs: Runs, id_runs: tuple[np.ndarray, ...]) -> None:
+        placement, shift = self.placements[table], self.schedule.traffic_shift
+        totals = (self.cells[table], self.steps, self.traffic)
+        if placement.table.is_row_wise:
+            self.engine.count_loads(column.values, id_runs, placement.route, shift, totals)
+            return
+        sent = self.sent.get(table, self._none_sent)
+        self.engine.count_placed(column.values, id_runs, placement, shift, (*totals, sent))
+        if placement.is_replicated:
+            samples = torch.from_numpy(np.diff(np.minimum(runs.edges, column.rows)))
+            senders = torch.from_numpy(runs.sources)
+            sent[-1].index_add_(0, senders.to(sent.device), samples.to(sent.device))
 
     def _note(self, table: int, column: Ids) -> None:
         least, largest = self.engine.bounds(column.values) if len(column.values) else (0, -1)
@@ -97,11 +129,15 @@ class LoadCounter:
 
     def notes(self) -> list[TableNotes]:
         """What all the ranks noticed about each table's ids."""
-        sums, peaks = zip(*all_gather((self.sums, self.peaks), self.group), strict=True)
+        own = (self.sums, self.peaks, np.stack(list(self._by_feature.values())))
+        sums, peaks, by_feature = zip(*all_gather(own, self.group), strict=True)
+        ids, rows = np.sum(by_feature, 0).T
+        pooling = dict(zip(self._by_feature, (ids / rows.clip(1)).tolist(), strict=True))
+        factors = [[pooling[name] for name in table.features] for table in self.layout.tables]
         return [
-            TableNotes(missing, negative, samples, largest, unsigned > 0)
-            for (missing, negative, samples), (largest, unsigned) in zip(
-                np.sum(sums, 0).tolist(), np.max(peaks, 0).tolist(), strict=True
+            TableNotes(missing, negative, samples, largest, unsigned > 0, own_factors)
+            for (missing, negative, samples), (largest, unsigned), own_factors in zip(
+                np.sum(sums, 0).tolist(), np.max(peaks, 0).tolist(), factors, strict=True
             )
         ]
 
@@ -152,16 +188,19 @@ class BatchSample:
             batch.size += len(own)
 
     def loads(self, table: int, route: Route, total: int, engine: Engine) -> np.ndarray:
-        """Ids per rank without duplicates, scaled to the `total` seen: [all, latest]."""
-        loads, sampled = np.zeros((2, route.world_size)), 0
+        """Ids per rank [without duplicates, with them] in [all, the latest] batches.
+
+        They are scaled to the `total` seen.
+        """
+        loads = np.zeros((2, 2, route.world_size))
         for latest in (False, True):
             chosen = [batch for batch in self._kept.values() if batch.latest == latest]
             batches = [torch.cat(batch.ids[table]) for batch in chosen]
-            sampled += sum(map(len, batches))
-            ids = torch.cat([engine.zeros(0), *(batch.unique() for batch in batches)])
-            cells = engine.cells(route, ids).bincount(minlength=len(route.owners))
-            loads[: 1 + latest] += route.by_rank(cells.cpu().numpy())
-        return loads * total / max(sampled, 1)
+            for kind, parts in enumerate([[batch.unique() for batch in batches], batches]):
+                cells = engine.cells(route, torch.cat([engine.zeros(0), *parts]))
+                counts = cells.bincount(minlength=len(route.owners))
+                loads[kind, : 1 + latest] += route.by_rank(counts.cpu().numpy())
+        return loads * total / max(loads[1, 0].sum(), 1)
 
 
 def summed(tensors: Sequence[torch.Tensor], group: Group) -> list[np.ndarray]:

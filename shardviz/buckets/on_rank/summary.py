@@ -1,20 +1,21 @@
 """One pass over a rank's share of the ids, reduced to what a report needs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardviz.buckets.model.balance import ALL, BALANCED, HELD_OUT, imbalance
+from shardviz.buckets.model.balance import ALL, BALANCED, HELD_OUT, imbalance, seen
 from shardviz.buckets.model.candidates import CandidateFix
 from shardviz.buckets.model.layout import Layout
+from shardviz.buckets.model.modules import IdHash, hashed
 from shardviz.buckets.model.routes import Route
-from shardviz.buckets.model.tables import MOST_ROWS, ceil_div
+from shardviz.buckets.model.tables import MOST_ROWS, Table, ceil_div
 from shardviz.buckets.on_rank.distinct import ID, TOTAL, IdCounts, hottest
 from shardviz.buckets.on_rank.engines import Engine
-from shardviz.buckets.on_rank.fitting import Fitter, seen
+from shardviz.buckets.on_rank.fitting import Fitter
 from shardviz.buckets.on_rank.id_log import IdLog, open_log
 from shardviz.buckets.on_rank.loads import LoadCounter, TableNotes, summed
 from shardviz.buckets.on_rank.schedule import Schedule
@@ -27,6 +28,7 @@ HOT_IDS = 20
 SLICES = 128
 ROUND_IDS = 1 << 20
 LEAST_GAIN = 1.01  # a fix that does less for a table is not offered
+HEAVY = 0.25  # of the mean rank's load: a table with more is remapped for other types too
 MOST_FITTED_TABLES = 64
 MOST_FITTED_SHARDS = 1 << 16
 
@@ -37,6 +39,7 @@ class Request:
     batch_size: int | None
     max_unique: int | None  # None: loads only
     dealt: bool  # the shares are slices of one input
+    hashes: Mapping[str, IdHash] = field(default_factory=dict, repr=False)  # by table
 
 
 @dataclass
@@ -53,6 +56,9 @@ class Summary:
     slices: list[np.ndarray] = field(default_factory=list)  # [ids, unique ids]
     hot: list[np.ndarray] = field(default_factory=list)  # [id, count]
     trials: dict[str, dict[str, CandidateFix]] = field(default_factory=dict)  # by table and fix
+    sent: dict[int, np.ndarray] = field(default_factory=dict)  # see `LoadCounter.sent`
+    # Under a plan: the fixes by table, by number of row blocks, and by name.
+    options: dict[str, dict[int, dict[str, CandidateFix]]] = field(default_factory=dict)
 
 
 def largest_ids(data: Any, *, group: Group) -> dict[str, int]:
@@ -68,14 +74,33 @@ def largest_ids(data: Any, *, group: Group) -> dict[str, int]:
     return largest
 
 
+def count_id(
+    data: Any,
+    features: Sequence[str],
+    table: Table,
+    id_hash: IdHash | None,
+    id_: int,
+    *,
+    group: Group,
+) -> tuple[int, int]:
+    """How many of this share's ids of a table are routed as the int64 `id_`, and of how many."""
+    log, count, total = open_log(data, features).select(features), 0, 0
+    for _, batch in log.stream(group_device(group)):
+        for name, column in zip(log.features, batch.columns, strict=True):
+            if name in table.features and len(column):
+                ids = hashed(table, id_hash, column.values) if id_hash else column.values
+                count, total = count + int((ids == id_).sum()), total + len(ids)
+    return count, total
+
+
 def summarize(data: Any, request: Request, *, group: Group) -> Summary | None:
     """Count this rank's share. Rank 0 returns the counts of all."""
     features = request.layout.features
     with together(group):
         log = open_log(data, features).select(features)
-        rows = sum(share.count() for share in log.shares)
+        rows, unread = log.survey()
     schedule = _schedule(log, rows, request, group)
-    counter = LoadCounter(log, request.layout, schedule, request.max_unique, group)
+    counter = LoadCounter(log, request.layout, request.hashes, schedule, request.max_unique, group)
     more = True
     while more:
         with together(group):
@@ -85,12 +110,17 @@ def summarize(data: Any, request: Request, *, group: Group) -> Summary | None:
             more = all_reduce(int(more), "max", group)
 
     *cells, steps, traffic = summed([*counter.cells, counter.steps[:-1], counter.traffic], group)
-    unused = dict.fromkeys(name for some in all_gather(list(log.unused), group) for name in some)
+    unused = dict.fromkeys(name for some in all_gather(unread, group) for name in some)
     summary = Summary(schedule, cells, steps, traffic, counter.notes(), list(unused))
+    if counter.sent:
+        sent = summed(list(counter.sent.values()), group)
+        summary.sent = dict(zip(counter.sent, sent, strict=True))
     if counter.counts_ids:
         counted = counter.distinct.close()
         _describe_distinct(summary, counted, counter)
         _try_fixes(summary, counted, counter)
+        if request.layout._is_planned:
+            _try_other_types(summary, counted, counter)
     return summary if rank_and_size(group)[0] == 0 else None
 
 
@@ -170,9 +200,10 @@ def _try_fixes(summary: Summary, counted: Sequence[IdCounts], counter: LoadCount
     skews = [
         imbalance(route.by_rank(own)) for route, own in zip(routes, summary.cells, strict=True)
     ]
-    most = min(MOST_FITTED_TABLES, MOST_FITTED_SHARDS // counter.schedule.world_size)
-    worst = np.argsort(np.negative(skews), kind="stable")[:most].tolist()
-    for index in sorted(index for index in worst if skews[index] > BALANCED):
+    # Under a plan, the tables that matter are the heavy ones, however skewed the others are.
+    weights = _weights(summary, counter) if counter.layout._is_planned else np.array(skews)
+    uneven = [index for index in np.argsort(-weights, kind="stable") if skews[index] > BALANCED]
+    for index in sorted(uneven[: _most_fitted(counter)]):
         route, note = routes[index], summary.notes[index]
         fitter = Fitter(route, counted[index], counter.engine, group)
         candidates = fitter.candidates(note.largest_id)
@@ -180,16 +211,59 @@ def _try_fixes(summary: Summary, counted: Sequence[IdCounts], counter: LoadCount
         if not today.loads[HELD_OUT].any():
             continue
         summary.notes[index] = replace(note, held_out_floor=float(fitter.lower_bound(today)))
-        bar = imbalance(seen(today.loads, HELD_OUT)) / LEAST_GAIN
-        kept = {
-            name: one
-            for name, one in candidates.items()
-            if imbalance(seen(one.loads, HELD_OUT)) < bar
-        }
-        own = counter.batches.loads(index, route, int(counter.cells[index].sum()), counter.engine)
-        left, latest = all_reduce(own, "sum", group)
-        if 0 < left.max() * BALANCED < today.loads[ALL].max():
-            # Nothing is fitted here, so every sampled batch counts as held out.
-            loads = np.stack([left, left, latest if latest.any() else left])
-            kept["deduplicate"] = CandidateFix(route.table, loads)
-        summary.trials[route.table.name] = {"today": today, **kept}
+        summary.trials[route.table.name] = _helpful(candidates) | _deduplicated(
+            index, today, counter
+        )
+
+
+def _most_fitted(counter: LoadCounter) -> int:
+    return min(MOST_FITTED_TABLES, MOST_FITTED_SHARDS // counter.schedule.world_size)
+
+
+def _weights(summary: Summary, counter: LoadCounter) -> np.ndarray:
+    """What each table's lookups cost in all."""
+    costs = [counter.layout._costs(placement).sum() for placement in counter.placements]
+    return np.array([cells.sum() for cells in summary.cells]) * costs
+
+
+def _helpful(candidates: Mapping[str, CandidateFix]) -> dict[str, CandidateFix]:
+    bar = imbalance(seen(candidates["today"].loads, HELD_OUT)) / LEAST_GAIN
+    return {
+        name: one
+        for name, one in candidates.items()
+        if name == "today" or imbalance(seen(one.loads, HELD_OUT)) < bar
+    }
+
+
+def _deduplicated(index: int, today: CandidateFix, counter: LoadCounter) -> dict[str, CandidateFix]:
+    route, total = counter.routes[index], int(counter.cells[index].sum())
+    own = counter.batches.loads(index, route, total, counter.engine)
+    (left, latest), (_, latest_sent) = all_reduce(own, "sum", counter.group)
+    if not 0 < left.max() * BALANCED < today.loads[ALL].max():
+        return {}
+    # Nothing is fitted here, so every sampled batch counts as held out.
+    if latest.any():  # on the scale of all the rows, as the other two are
+        latest = latest * today.loads[ALL].sum() / latest_sent.sum()
+    loads = np.stack([left, left, latest if latest.any() else left])
+    return {"deduplicate": CandidateFix(route.table, loads)}
+
+
+def _try_other_types(summary: Summary, counted: Sequence[IdCounts], counter: LoadCounter) -> None:
+    """Count each table's rows as any type has them: in one block, a host's, or the world's."""
+    layout, weights = counter.layout, _weights(summary, counter)
+    heaviest = np.argsort(-weights, kind="stable")[: _most_fitted(counter)]
+    heavy = set(heaviest[weights[heaviest] > HEAVY * weights.sum() / layout.world_size].tolist())
+    for index, placement in enumerate(counter.placements):
+        table, blocks = placement.table, placement.blocks
+        fitter = Fitter(placement.route, counted[index], counter.engine, counter.group)
+        own = summary.trials.get(table.name) or fitter.unchanged()
+        if index in heavy and table.name not in summary.trials:
+            own |= _deduplicated(index, own["today"], counter)
+        summary.options[table.name] = options = {blocks: own}
+        if table.kind != "ordinary":
+            continue
+        plain = replace(table, sharding=None, ranks=None, columns=None, boundaries=None)
+        options.setdefault(1, {"today": CandidateFix(plain, own["today"].loads.sum(1)[:, None])})
+        for other in sorted({layout.ranks_per_host or 1, layout.world_size} - options.keys()):
+            fitter = Fitter(Route(plain, other), counted[index], counter.engine, counter.group)
+            options[other] = _helpful(fitter.remappings() if index in heavy else fitter.unchanged())

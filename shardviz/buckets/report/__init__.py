@@ -2,7 +2,7 @@
 
 - `bucket_report`: `BucketReport`.
 - `facts` and `frames`: its typed facts and its DataFrames, made from the ranks' summary.
-- `findings`: why a rank is overloaded.
+- `headline`, `findings` and `plan_findings`: which rank is overloaded, and why.
 - `comparison`: what changes between two reports.
 """
 

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import pandas as pd
 
-from shardviz.buckets.model.balance import BALANCED, times
+from shardviz.buckets.model.balance import imbalance
 from shardviz.buckets.model.layout import Layout
 from shardviz.buckets.report.comparison import compare_loads
 from shardviz.buckets.report.facts import BucketFacts
 from shardviz.buckets.report.findings import bucket_findings
-from shardviz.buckets.report.frames import BucketData
+from shardviz.buckets.report.frames import BucketData, stacked_tables
+from shardviz.buckets.report.headline import bucket_headline
 from shardviz.buckets.suggestions import Suggestions, ranked_suggestions
+from shardviz.buckets.suggestions.plan_suggestions import plan_suggestions
 from shardviz.errors import InputError
 from shardviz.report import Finding, Origin, Report
-from shardviz.text import shorten
 
 
 class BucketReport(Report[BucketFacts]):
@@ -26,7 +27,8 @@ class BucketReport(Report[BucketFacts]):
     (['user_id', 'item_id', 'country'], True)
 
     `summary` has a row a table: [table, ids, unique_ids, busiest_rank, imbalance, floor,
-    out_of_range, negative, missing]. With `loads_only`, no frame has `unique_ids` or `floor`.
+    out_of_range, negative, missing], and under a plan [sharding, pooling_factor]. With
+    `loads_only`, no frame has `unique_ids` or `floor`.
     """
 
     kind = "buckets"
@@ -40,7 +42,7 @@ class BucketReport(Report[BucketFacts]):
 
     @property
     def imbalance(self) -> float:
-        """Max over mean of the ids per rank, in the table where that is worst."""
+        """Max over mean of a table's ids, among the ranks that share it, where that is worst."""
         return float(self.summary["imbalance"].max())
 
     @property
@@ -49,12 +51,34 @@ class BucketReport(Report[BucketFacts]):
         return self._data.total_imbalance
 
     @property
-    def loads(self) -> pd.DataFrame:
-        """[table, rank, ids, unique_ids, out_of_range, rows, memory_bytes, output_bytes].
+    def lookup_imbalance(self) -> float:
+        """Max over mean of all lookup bytes per rank; of the ids, if a table has no `dim`."""
+        return float(imbalance(self._data.by_rank(self._data.unit).sum(0)))
 
-        The bytes are NaN for a table without a `dim`.
+    @property
+    def loads(self) -> pd.DataFrame:
+        """[table, rank, ids, unique_ids, out_of_range, rows, memory_bytes, output_bytes,
+        lookup_bytes, planned_ids, planned_lookup_bytes, slots].
+
+        The bytes are NaN for a table without a `dim`. `planned_` is what the planner assumes.
         """
         return self._frames["loads"]
+
+    @property
+    def ranks(self) -> pd.DataFrame:
+        """[rank, host, ids, lookup_bytes, output_bytes, memory_bytes, ...], of all tables."""
+        return self._data.ranks
+
+    @property
+    def hosts(self) -> pd.DataFrame:
+        """`ranks`, added up by host. It has no rows if the ranks on a host are not known."""
+        return self._data.hosts
+
+    @property
+    def shards(self) -> pd.DataFrame:
+        """[table, rank, first_row, rows, first_column, columns, ids, lookup_bytes]."""
+        tables = enumerate(self.layout.tables)
+        return stacked_tables({table.name: self._data.shards(index) for index, table in tables})
 
     @property
     def buckets(self) -> pd.DataFrame:
@@ -83,35 +107,38 @@ class BucketReport(Report[BucketFacts]):
         >>> best = report.suggest()[0]
         >>> best.before, best.imbalance < 1.1, best.stock_torchrec
         (4.0, True, True)
+
+        Under a plan, they are changes to the whole model, sharding types included.
         """
         if self.facts.loads_only:
             raise InputError(
                 "Suggestions are fitted to the ids' counts, which loads_only=True skips. "
                 "Use report.rerun(loads_only=False)."
             )
+        if table is None and self.facts.plans:
+            return plan_suggestions(self._data.plans, self.facts.setup, self.facts.pooling)
         names = (
             list(self.layout._routes) if table is None else [self.layout._route(table).table.name]
         )
         known = self._data.candidates
         candidates = {name: known[name] for name in names if name in known}
-        bounds = (self.facts.notes[name].held_out_floor for name in candidates)
-        lower_bound = max((one for one in bounds if isinstance(one, float)), default=1.0)
+        floors = {name: self.facts.notes[name].held_out_floor for name in candidates}
+        bounds = {name: one if isinstance(one, float) else 1.0 for name, one in floors.items()}
         imbalances = self.summary.set_index("table").loc[names, "imbalance"]
-        return ranked_suggestions(self.layout.tables, imbalances, candidates, lower_bound)
+        hashed = self.facts.setup.hashed
+        return ranked_suggestions(self.layout.tables, imbalances, candidates, bounds, hashed)
+
+    def compare(self, other: Any) -> Report:
+        """What changes from this report to another, or to the same data under another plan."""
+        is_plan = not isinstance(other, Report) and hasattr(other, "plan")
+        return super().compare(self.rerun(plan=other) if is_plan else other)
 
     @cached_property
     def _data(self) -> BucketData:
         return BucketData(self.facts, self._frames, self.origin.ranks)
 
     def _headline(self) -> str:
-        worst = self._data.worst_first.iloc[0]
-        ratio, name = times(worst["imbalance"]), shorten(worst["table"], 60)
-        if not self.summary["ids"].any():
-            return "The rows hold no ids, so no rank receives any"
-        if worst["imbalance"] <= BALANCED:
-            which = name if len(self.summary) == 1 else "any table"
-            return f"The load is even: no rank receives over {ratio} its share of {which}"
-        return f"Rank {worst['busiest_rank']} receives {ratio} its share of {name}"
+        return bucket_headline(self._data)
 
     def _findings(self) -> Iterable[Finding]:
         return bucket_findings(self._data)

@@ -1,12 +1,14 @@
 """What a buckets report holds beside its frames. The field names are the saved file's keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardviz.buckets.model.candidates import Remap
+from shardviz.buckets.model.plans import PlanSetup
 from shardviz.buckets.model.tables import Table
 from shardviz.buckets.on_rank.loads import TableNotes
 from shardviz.buckets.on_rank.summary import Request, Summary
+from shardviz.buckets.suggestions.search import PlanFix
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,20 @@ class BucketFacts:
     notes: dict[str, TableNotes]
     trials: dict[str, dict[str, CandidateFixFacts]]  # by table and fix; "today" changes nothing
     inferred: bool  # whether the tables were made up from the data
+    setup: PlanSetup = field(default_factory=PlanSetup)
+    # Under a plan: today's, and then the suggested ones. Their loads are in the frame "plans".
+    plans: list[PlanFix] = field(default_factory=list)
+
+    @property
+    def pooling(self) -> dict[str, list[float]]:
+        """Each table's measured pooling factors."""
+        notes = self.notes.items()
+        return {k: one.pooling_factors for k, one in notes if isinstance(one.pooling_factors, list)}
 
 
-def bucket_facts(summary: Summary, request: Request, inferred: bool) -> BucketFacts:
+def bucket_facts(
+    summary: Summary, request: Request, setup: PlanSetup, inferred: bool
+) -> BucketFacts:
     tables, schedule = request.layout.tables, summary.schedule
     return BucketFacts(
         tables=list(tables),
@@ -48,4 +61,5 @@ def bucket_facts(summary: Summary, request: Request, inferred: bool) -> BucketFa
             for name, own in summary.trials.items()
         },
         inferred=inferred,
+        setup=setup,
     )

@@ -9,14 +9,17 @@ import numpy as np
 
 from shardviz.buckets.model.balance import percent, times
 from shardviz.buckets.model.candidates import even_buckets
+from shardviz.buckets.model.placement import TablePlacement
 from shardviz.buckets.model.routes import Route
 from shardviz.buckets.on_rank.loads import TableNotes
 from shardviz.buckets.report.frames import BucketData
+from shardviz.buckets.report.plan_findings import plan_findings
 from shardviz.report import Finding
 from shardviz.text import amount, counted, listed, name_ranks, shorten
 
 SKEWED = 1.1  # a load under this many times its share is not worth a finding
 MOST_TABLES_A_CODE = 2
+SLIGHT = 0.1  # of the mean rank's load: under a plan, skew in a table with less is not reported
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,19 @@ class _TableLoad:
     """What is known of one table."""
 
     name: str
-    route: Route
-    ids: np.ndarray  # by rank
-    outside: np.ndarray  # by rank
+    placement: TablePlacement
+    ids: np.ndarray  # by block
+    outside: np.ndarray  # by block
     hot: list[tuple[int, int, int]]  # id, rank, count
     note: TableNotes
+    can_skew: bool  # whether its rows are split, and it is heavy enough for that to matter
+
+    @property
+    def route(self) -> Route:
+        return self.placement.route
+
+    def rank_of(self, block: int) -> int:
+        return int(self.placement.holders[0, block])
 
     @property
     def total(self) -> int:
@@ -53,7 +64,8 @@ class _TableLoad:
 def bucket_findings(data: BucketData) -> Iterator[Finding]:
     by_code: dict[str, list[tuple[str, Finding]]] = defaultdict(list)
     for case in _cases(data):
-        for check in (_skewed_range, _hot_id, _fallback, _shards, _counts):
+        skews = (_skewed_range, _hot_id, _stride, _shards, _small_sample) if case.can_skew else ()
+        for check in (*skews[:2], _out_of_range, *skews[2:], _counts):
             for finding in check(case):
                 by_code[finding.code].append((case.name, finding))
     for found in by_code.values():
@@ -63,25 +75,31 @@ def bucket_findings(data: BucketData) -> Iterator[Finding]:
         yield replace(last, message=f"{last.message} Also in {listed(rest, 3)}.") if rest else last
     yield from _steps(data)
     yield from _assumptions(data)
+    yield from plan_findings(data)
 
 
 def _cases(data: BucketData) -> Iterator[_TableLoad]:
-    ids, outside = data.by_rank("ids"), data.by_rank("out_of_range")
+    loads = data.by_rank(data.unit)
+    least = SLIGHT * loads.sum() / data.world_size * data.layout._is_planned
     hot = defaultdict(list)
     for table, *row in data.frames["hot_ids"][["table", "id", "rank", "count"]].itertuples(
         index=False
     ):
         hot[table].append(tuple(row))
     for index, name in data.worst_first["table"].items():
-        route, note = data.layout._route(name), data.facts.notes[name]
-        yield _TableLoad(shorten(name, 60), route, ids[index], outside[index], hot[name], note)
+        placement, note = data.placements[index], data.facts.notes[name]
+        ids, outside = (data.by_block(index, column) for column in ("ids", "out_of_range"))
+        is_split = placement.table.is_row_wise or placement.blocks > 1
+        can_skew = is_split and loads[index].max() >= least
+        yield _TableLoad(shorten(name, 60), placement, ids, outside, hot[name], note, can_skew)
 
 
 def _skewed_range(case: _TableLoad) -> Iterator[Finding]:
     route, inside = case.route, case.ids - case.outside
-    rank, rows = int(inside.argmax()), route.table.rows
+    block, rows = int(inside.argmax()), route.table.rows
+    rank = case.rank_of(block)
     owned = np.diff(route.edges) if rows and not route.table.boundaries else route.rank_buckets
-    load, share = int(inside[rank]), owned[rank] / owned.sum()
+    load, share = int(inside[block]), owned[block] / owned.sum()
     expected = inside.sum() * share
     if not case.is_skewed(load, expected) or load <= SKEWED * case.total / route.world_size:
         return
@@ -102,7 +120,7 @@ def _skewed_range(case: _TableLoad) -> Iterator[Finding]:
         if not _is_too_hot(case):
             yield Finding("popular-ids", "warning", f"{got}: it has popular ids{named}. {fix}")
     else:
-        first, end = route.edges[rank : rank + 2].tolist()
+        first, end = route.edges[block : block + 2].tolist()
         part = percent((end - first) / rows)
         cause = f"they are concentrated in its rows {first:,} to {end - 1:,}, {part} of all"
         fix = "Remap, interleave or hash the ids; see suggest()."
@@ -125,16 +143,24 @@ def _hot_id(case: _TableLoad) -> Iterator[Finding]:
         )
 
 
-def _fallback(case: _TableLoad) -> Iterator[Finding]:
+def _out_of_range(case: _TableLoad) -> Iterator[Finding]:
     route, count = case.route, int(case.outside.sum())
     if not count:
         return
     world, negative = route.world_size, case.note.negative
-    fate = "Each goes to a rank picked by a modulo"
-    if not route.is_managed:
-        fate = f"TorchRec sends them to rank id % {world} as id // {world}, another id's row"
-        if route.limit > route.table.rows:
-            fate += f" (or, below {route.limit:,}, past the end of a shard)"
+    where = "rank" if route.table.is_row_wise else "its shard"
+    sent = f"TorchRec sends them to {where} id % {world} as id // {world}"
+    if route.limit > route.table.rows:
+        sent += f" (below {route.limit:,}, to the block that they fall in)"
+    checked = "where FBGEMM's bounds check raises or turns them into row 0"
+    if route.is_managed:
+        fate = "Each goes to a rank picked by a modulo"
+    elif world == 1:
+        fate = f"They reach past the end of the table, {checked}"
+    elif route.table.kind == "virtual":
+        fate = f"{sent}, which may be another id's row"
+    else:
+        fate = f"{sent}, past the end of the shard, {checked}"
     yield Finding(
         "out-of-range",
         "warning",
@@ -143,8 +169,11 @@ def _fallback(case: _TableLoad) -> Iterator[Finding]:
         f"its {counted(route.table.rows, 'row')}. {fate}. "
         "Enlarge the table, or map the ids into it.",
     )
-    rank = int(case.outside.argmax())
-    load = int(case.outside[rank])
+
+
+def _stride(case: _TableLoad) -> Iterator[Finding]:
+    count, world = int(case.outside.sum()), case.route.world_size
+    rank, load = case.rank_of(int(case.outside.argmax())), int(case.outside.max())
     lone_id = any(owner == rank and 2 * seen > load for _, owner, seen in case.hot)
     if load > 1.5 * count / world and case.is_skewed(load, count / world) and not lone_id:
         yield Finding(
@@ -174,7 +203,19 @@ def _shards(case: _TableLoad) -> Iterator[Finding]:
             "empty-shards",
             "warning" if rows < world else "info",
             f"{case.name} has {counted(rows, 'row')} in blocks of {route.bucket_rows:,}, which "
-            f"leaves {name_ranks(empty.tolist())} with none. Shard it table-wise, or replicate it.",
+            f"leaves {name_ranks(map(case.rank_of, empty))} with none. "
+            "Shard it table-wise, or replicate it.",
+        )
+
+
+def _small_sample(case: _TableLoad) -> Iterator[Finding]:
+    mean, most = case.total / case.route.world_size, int(case.ids.max())
+    if most > SKEWED * mean and not case.is_skewed(most, mean):
+        yield Finding(
+            "small-sample",
+            "info",
+            f"The mean load of {case.name} is only {amount(mean)}, so chance alone could give its "
+            f"{times(most / mean)}. Analyze more rows.",
         )
 
 
@@ -186,14 +227,6 @@ def _counts(case: _TableLoad) -> Iterator[Finding]:
             "warning",
             f"{case.name} has {counted(missing, 'missing id')} (empty cells), which no rank "
             "receives. If your pipeline fills them with one id, fill them here too: it may be hot.",
-        )
-    mean, most = case.total / case.route.world_size, int(case.ids.max())
-    if most > SKEWED * mean and not case.is_skewed(most, mean):
-        yield Finding(
-            "small-sample",
-            "info",
-            f"The mean load of {case.name} is only {amount(mean)}, so chance alone could give its "
-            f"{times(most / mean)}. Analyze more rows.",
         )
     if not case.total:
         message = f"The data holds no id of {case.name}. Check the table's features."
@@ -224,8 +257,8 @@ def _steps(data: BucketData) -> Iterator[Finding]:
 
 def _assumptions(data: BucketData) -> Iterator[Finding]:
     facts, layout = data.facts, data.layout
-    shared = [route for route in layout._routes.values() if not route.is_managed]
-    if any(route.by_boundaries and route.table.kind == "ordinary" for route in shared):
+    shared = [one for one in layout._routes.values() if one.by_boundaries and not one.is_managed]
+    if any(route.table.kind == "ordinary" for route in shared):
         counts = listed((route.buckets for route in shared for _ in route.table.features), 8)
         yield Finding(
             "mixed-tables",

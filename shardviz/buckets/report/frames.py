@@ -2,23 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from shardviz.buckets.model.balance import imbalance
+from shardviz.buckets.model.balance import OUTPUT_BYTES, imbalance
 from shardviz.buckets.model.candidates import CandidateFix
 from shardviz.buckets.model.layout import Layout
-from shardviz.buckets.model.routes import Route
-from shardviz.buckets.model.tables import BITS
+from shardviz.buckets.model.placement import TablePlacement
+from shardviz.buckets.model.plans import PlanSetup
 from shardviz.buckets.on_rank.loads import TableNotes
 from shardviz.buckets.on_rank.summary import Request, Summary, slice_rows
 from shardviz.buckets.report.facts import BucketFacts
+from shardviz.buckets.suggestions.search import Scored
+from shardviz.text import listed, shorten
 
-OUTPUT_BYTES = 4  # lookups come out as float32, whatever is stored
+TOTALS = (
+    "ids",
+    "lookup_bytes",
+    "output_bytes",
+    "memory_bytes",
+    "planned_ids",
+    "planned_lookup_bytes",
+)
 Columns = dict[str, Any]
 
 
@@ -32,7 +41,31 @@ class BucketData:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.facts.tables, self.world_size)
+        return Layout(self.facts.tables, self.world_size, self.facts.setup.ranks_per_host)
+
+    @property
+    def placements(self) -> list[TablePlacement]:
+        return list(self.layout._placements.values())
+
+    @property
+    def unit(self) -> str:
+        """The column of `loads` by which ranks are compared."""
+        return "lookup_bytes" if self.layout._has_bytes else "ids"
+
+    @cached_property
+    def busiest_rank(self) -> int:
+        return int(self.by_rank(self.unit).sum(0).argmax())
+
+    @property
+    def assumption(self) -> str:
+        """A sentence on the tables that are only taken to be row-wise, if there are any."""
+        tables = self.layout.tables
+        names = [one.name for one in tables if one.sharding is None and one.kind != "managed"]
+        which = "every table" if len(names) == len(tables) > 1 else listed(map(shorten, names), 3)
+        words = (
+            f"Row-wise sharding is assumed for {which}; TorchRec's planner may choose otherwise."
+        )
+        return words if names else ""
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -40,8 +73,10 @@ class BucketData:
 
     @cached_property
     def worst_first(self) -> pd.DataFrame:
-        """`summary`, still indexed by each table's place in the layout."""
-        return self.summary.sort_values(["imbalance", "ids"], ascending=False, kind="stable")
+        """`summary` by what each table adds to the busiest rank, indexed as in the layout."""
+        loads = self.by_rank(self.unit)
+        excess = loads[:, self.busiest_rank] - loads.mean(1)
+        return self.summary.iloc[np.lexsort((-loads.max(1), -excess))]
 
     @property
     def total_imbalance(self) -> float:
@@ -50,14 +85,62 @@ class BucketData:
     @cached_property
     def candidates(self) -> dict[str, dict[str, CandidateFix]]:
         """By table and fix. The fix "today" changes nothing."""
-        loads = iter(self.frames["trials"].to_numpy().reshape(-1, self.world_size, 3))
-        return {
-            name: {
-                fix: CandidateFix(one.table, next(loads).T, one.remap, one.replicated)
-                for fix, one in own.items()
+        loads, start, result = self.frames["trials"].to_numpy(), 0, {}
+        for name, own in self.facts.trials.items():
+            blocks = self.layout._placement(name).blocks
+            parts = loads[start : start + blocks * len(own)].reshape(-1, blocks, 3)
+            start += blocks * len(own)
+            result[name] = {
+                fix: CandidateFix(one.table, part.T, one.remap, one.replicated)
+                for (fix, one), part in zip(own.items(), parts, strict=True)
             }
-            for name, own in self.facts.trials.items()
+        return result
+
+    @property
+    def plans(self) -> list[Scored]:
+        loads = self.frames["plans"].to_numpy().reshape(-1, self.world_size, 3)
+        return [(plan, own.T) for plan, own in zip(self.facts.plans, loads, strict=True)]
+
+    @cached_property
+    def ranks(self) -> pd.DataFrame:
+        """The loads of all tables together. Bytes are NaN if any table's are."""
+        ranks, size = np.arange(self.world_size), self.layout.ranks_per_host
+        columns = [name for name in TOTALS if name in self.frames["loads"]]
+        totals = {name: self.by_rank(name).sum(0) for name in columns}
+        return pd.DataFrame({"rank": ranks, **({"host": ranks // size} if size else {}), **totals})
+
+    @cached_property
+    def hosts(self) -> pd.DataFrame:
+        totals = self.ranks.drop(columns="rank")
+        if "host" not in totals:
+            return totals.assign(host=0).iloc[:0][["host", *totals]]
+        return totals.groupby("host", as_index=False).sum(min_count=1)
+
+    def by_block(self, index: int, column: str) -> np.ndarray:
+        """A table's counts in `loads` for each block of its rows, or for each replica."""
+        placement, counts = self.placements[index], self.by_rank(column)[index]
+        if placement.is_replicated:
+            return counts
+        ranks = placement.holders[0]
+        return counts[ranks] // placement.held(np.ones(placement.blocks, np.int64))[ranks]
+
+    def shards(self, index: int) -> Columns:
+        """A table's shards, slice by slice."""
+        placement, ids = self.placements[index], self.by_block(index, "ids")
+        ranks = np.arange(self.world_size)[None] if placement.is_replicated else placement.holders
+        edges, widths = placement.route.edges, placement.widths[:, None]
+        if placement.slots is not None:
+            edges = np.append(0, placement.slots.cumsum())
+        columns = {
+            "rank": ranks,
+            "first_row": edges[:-1],
+            "rows": np.diff(edges),
+            "first_column": widths.cumsum(0) - widths,
+            "columns": widths,
+            "ids": ids,
+            "lookup_bytes": ids * placement.row_bytes[:, None],
         }
+        return {name: np.broadcast_to(one, ranks.shape).ravel() for name, one in columns.items()}
 
     def by_rank(self, column: str) -> np.ndarray:
         """A column of `loads`, as [table, rank]."""
@@ -72,23 +155,29 @@ class BucketData:
         return {name: self.frames[name].groupby("table").indices for name in frames}
 
 
-def bucket_frames(summary: Summary, request: Request) -> dict[str, pd.DataFrame]:
-    routes = request.layout._routes
+def bucket_frames(summary: Summary, request: Request, setup: PlanSetup) -> dict[str, pd.DataFrame]:
+    layout = request.layout
+    placements = layout._placements
     loads, buckets, slices, hot = (
-        {name: make(route, summary, index) for index, (name, route) in enumerate(routes.items())}
-        for make in (_loads, _buckets, _slices, _hot_ids)
+        {name: make(one, summary, index) for index, (name, one) in enumerate(placements.items())}
+        for make in (partial(_loads, setup), _buckets, _slices, _hot_ids)
     )
-    notes = dict(zip(routes, summary.notes, strict=True))
-    totals = [_totals(routes[name], loads[name], hot[name], notes[name]) for name in routes]
+    notes = dict(zip(placements, summary.notes, strict=True))
+    totals = [
+        _totals(one, summary, index, hot[name], layout._is_planned)
+        for index, (name, one) in enumerate(placements.items())
+    ]
     frames = {
         "tables": pd.DataFrame(totals),
-        "loads": _stacked(loads),
-        "buckets": _stacked(buckets),
-        "slices": _stacked(slices),
-        "hot_ids": _stacked(hot),
+        "loads": stacked_tables(loads),
+        "buckets": stacked_tables(buckets),
+        "slices": stacked_tables(slices),
+        "hot_ids": stacked_tables(hot),
         "traffic": _traffic(summary),
         "batches": _batches(summary),
-        "trials": _candidate_loads(summary),
+        "trials": loads_by_fold(
+            [one.loads for candidates in summary.trials.values() for one in candidates.values()]
+        ),
     }
     frames["hot_ids"]["id"] = _as_written(frames["hot_ids"], notes)
     if request.max_unique is None:
@@ -99,7 +188,7 @@ def bucket_frames(summary: Summary, request: Request) -> dict[str, pd.DataFrame]
     return frames
 
 
-def _stacked(parts: Mapping[str, Columns]) -> pd.DataFrame:
+def stacked_tables(parts: Mapping[str, Columns]) -> pd.DataFrame:
     """Each table's columns, one under another."""
     columns = list(next(iter(parts.values())))
     names = pd.Index(list(parts)).repeat([len(part[columns[0]]) for part in parts.values()])
@@ -113,46 +202,71 @@ def _unique_cells(summary: Summary, index: int) -> np.ndarray:
     return np.minimum(summary.unique_cells[index], cells) if summary.unique_cells else cells * 0
 
 
-def _loads(route: Route, summary: Summary, index: int) -> Columns:
-    table, cells = route.table, summary.cells[index]
-    ids, unique = route.by_rank(cells), route.by_rank(_unique_cells(summary, index))
-    rows, dim = np.diff(route.edges), float(table.dim or np.nan)
-    # A virtual or managed table stores only the rows that it has met.
-    stored = rows if table.kind == "ordinary" else unique if summary.unique_cells else rows * np.nan
-    # A pooled table gives a partial sum on every rank for every sample.
-    outputs = np.full(len(ids), summary.notes[index].samples) if table.pooled else ids
+def _block_counts(
+    placement: TablePlacement, summary: Summary, index: int
+) -> tuple[np.ndarray, ...]:
+    """The ids, those out of range and the samples of each block of rows, or of each replica."""
+    if placement.is_replicated:
+        inside, outside, samples = summary.sent[index]
+        return inside + outside, outside, samples
+    route, cells = placement.route, summary.cells[index]
+    samples = np.full(placement.blocks, summary.notes[index].samples)
+    return route.by_rank(cells), cells[route.buckets :], samples
+
+
+def _loads(setup: PlanSetup, placement: TablePlacement, summary: Summary, index: int) -> Columns:
+    table, route, held = placement.table, placement.route, placement.held
+    ids, outside, samples = _block_counts(placement, summary, index)
+    unique, row_bytes = route.by_rank(_unique_cells(summary, index)), placement.row_bytes
+    copies = held(np.ones(placement.blocks, np.int64)).clip(1)  # a rank may have several slices
+    stored = placement.stored_rows
+    if stored is None:  # it stores the rows that it has met
+        stored = unique if summary.unique_cells else unique * np.nan
+    output_bytes = placement.widths * setup.output_bits.get(table.name, 8 * OUTPUT_BYTES) / 8
+    # The planner gives every block the same ids, and takes one id a sample unless it is told.
+    pooling = sum(setup.pooling_factors.get(table.name, [1.0])) / len(table.features)
+    planned = np.full(placement.blocks, summary.notes[index].samples * pooling / placement.blocks)
+    unknown = np.full(placement.world_size, np.nan)
     return {
-        "rank": np.arange(route.world_size),
-        "ids": ids,
-        "unique_ids": unique,
-        "out_of_range": cells[route.buckets :],
-        "rows": rows,
-        "memory_bytes": stored * np.ceil(dim * BITS[table.dtype] / 8),
-        "output_bytes": outputs * dim * OUTPUT_BYTES,
+        "rank": np.arange(placement.world_size),
+        "ids": held(ids),
+        # Distinct ids are not counted by their sender.
+        "unique_ids": unknown if placement.is_replicated else held(unique) // copies,
+        "out_of_range": held(outside),
+        "rows": held(np.diff(route.edges)) // copies,
+        "memory_bytes": held(stored, row_bytes),
+        # A pooled shard gives a partial sum for every sample, even if it has no rows.
+        "output_bytes": held(samples if table.pooled else ids, output_bytes),
+        "lookup_bytes": held(ids, row_bytes),
+        "planned_ids": placement.received(planned),
+        "planned_lookup_bytes": placement.received(planned, row_bytes),
+        "slots": unknown if placement.slots is None else held(placement.slots),
     }
 
 
-def _buckets(route: Route, summary: Summary, index: int) -> Columns:
+def _buckets(placement: TablePlacement, summary: Summary, index: int) -> Columns:
+    route = placement.route
     count = route.buckets
     return {
         "bucket": np.arange(count),
-        "rank": route.owners[:count].astype(np.int64),
+        "rank": placement.holders[0, route.owners[:count]],
         "ids": summary.cells[index][:count],
         "unique_ids": _unique_cells(summary, index)[:count],
     }
 
 
-def _slices(route: Route, summary: Summary, index: int) -> Columns:
+def _slices(placement: TablePlacement, summary: Summary, index: int) -> Columns:
     ids, unique = summary.slices[index] if summary.slices else np.zeros((2, 0), np.int64)
-    step = slice_rows(route.table.rows)
+    step = slice_rows(placement.table.rows)
     first = np.arange(len(ids)) * step
-    rows = np.minimum(route.table.rows - first, step)
+    rows = np.minimum(placement.table.rows - first, step)
     return {"first_row": first, "rows": rows, "ids": ids, "unique_ids": unique}
 
 
-def _hot_ids(route: Route, summary: Summary, index: int) -> Columns:
+def _hot_ids(placement: TablePlacement, summary: Summary, index: int) -> Columns:
     ids, counts = summary.hot[index].T if summary.hot else np.zeros((2, 0), np.int64)
-    ranks = route.ranks(route.cells(torch.tensor(ids))).numpy()
+    route = placement.route
+    ranks = placement.holders[0, route.ranks(route.cells(torch.tensor(ids))).numpy()]
     share = counts / max(summary.cells[index].sum(), 1)
     return {"id": ids, "rank": ranks, "count": counts, "share": share}
 
@@ -168,18 +282,26 @@ def _as_written(hot: pd.DataFrame, notes: Mapping[str, TableNotes]) -> np.ndarra
     return np.where(unsigned, ids.view(np.uint64).astype(str), ids.astype(str))
 
 
-def _totals(route: Route, loads: Columns, hot: Columns, note: TableNotes) -> Columns:
+def _totals(
+    placement: TablePlacement, summary: Summary, index: int, hot: Columns, is_planned: bool
+) -> Columns:
+    """A table's ids count once here, and its imbalance is among the ranks that share its rows."""
+    table, note = placement.table, summary.notes[index]
+    ids, outside, _ = _block_counts(placement, summary, index)
+    pooling = ids.sum() * len(table.features) / max(note.samples, 1)
     return {
-        "table": route.table.name,
-        "ids": loads["ids"].sum(),
-        "unique_ids": loads["unique_ids"].sum(),
-        "busiest_rank": loads["ids"].argmax(),
-        "imbalance": float(imbalance(loads["ids"])),
-        "floor": max(1.0, hot["share"].max(initial=0) * route.world_size),
-        "out_of_range": loads["out_of_range"].sum(),
+        "table": table.name,
+        "ids": ids.sum(),
+        "unique_ids": _unique_cells(summary, index).sum(),
+        "busiest_rank": placement.held(ids, np.nan_to_num(placement.widths, nan=1)).argmax(),
+        "imbalance": float(imbalance(ids)),
+        "floor": max(1.0, hot["share"].max(initial=0) * placement.blocks),
+        "out_of_range": outside.sum(),
         "negative": note.negative,
         "missing": note.missing,
-    }
+    } | (
+        {"sharding": table.sharding or "row_wise", "pooling_factor": pooling} if is_planned else {}
+    )
 
 
 def _traffic(summary: Summary) -> pd.DataFrame:
@@ -203,13 +325,7 @@ def _batches(summary: Summary) -> pd.DataFrame:
     )
 
 
-def _candidate_loads(summary: Summary) -> pd.DataFrame:
-    """Each fix's loads by rank, in the order of the facts' `trials`."""
-    loads: Sequence[np.ndarray] = [
-        candidate.loads.T
-        for candidates in summary.trials.values()
-        for candidate in candidates.values()
-    ]
-    return pd.DataFrame(
-        np.concatenate([np.zeros((0, 3)), *loads]), columns=["all", "held_out", "latest"]
-    )
+def loads_by_fold(loads: Sequence[np.ndarray]) -> pd.DataFrame:
+    """The loads of some fixes or plans, one under another in the order of the facts'."""
+    joined = np.concatenate([np.zeros((0, 3)), *(one.T for one in loads)])
+    return pd.DataFrame(joined, columns=["all", "held_out", "latest"])

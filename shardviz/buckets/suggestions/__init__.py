@@ -2,6 +2,8 @@
 
 - `suggestion`: `Suggestion`, a fix for all the tables that it helps, and the list of them.
 - `fixes`: what each fix asks of a training job, and the code that applies it.
+- `search`: under a plan, sharding types and fixes tried together; `plan_suggestions` ranks those.
+- `constraints`: a plan as TorchRec's `ParameterConstraints`.
 """
 
 from shardviz.buckets.suggestions.suggestion import Suggestion, Suggestions, ranked_suggestions

@@ -60,6 +60,11 @@ FIXES = {
     ),
 }
 
+RESHARDINGS = {
+    "pooling_factors": "Plan with the measured pooling factors",
+    "sharding": "Other sharding types",
+}
+
 _HASH = f"""\
 mixed = (row + 1) * {MULTIPLIERS[0]:#x}
 way = (way + ((mixed ^ mixed >> 32) * {MULTIPLIERS[1]:#x} >> 33)) % ways"""
@@ -75,6 +80,11 @@ _IS_REPLICATED = '''\
 def is_replicated(table, ids):
     """Look these up in a data-parallel table of the hot rows, and send only the others."""
     return torch.isin(ids, HOT[table].to(ids.device))'''
+
+_AFTER_HASH = '''\
+def input_hash_func(table, function):
+    """For the tables in HASH_SIZES: give the module this, and do not remap before batching."""
+    return lambda ids, _: remap(table, function(ids, HASH_SIZES[table]))'''
 
 _DEDUPLICATE = '''\
 def deduplicate(ids):
@@ -93,14 +103,17 @@ def hot_tensors(candidates: Mapping[str, CandidateFix]) -> dict[str, torch.Tenso
     }
 
 
-def code(fix: str, candidates: Mapping[str, CandidateFix]) -> str:
+def code(fix: str, candidates: Mapping[str, CandidateFix], hash_sizes: Mapping[str, int]) -> str:
+    """`hash_sizes` has today's size of each table whose module has an `input_hash_func`."""
     remaps = {name: candidate.remap for name, candidate in candidates.items() if candidate.remap}
     placed = any(remap.hot for remap in remaps.values())
     replicates = fix.startswith("replicate")
     constants, functions = [], []
     if remaps or fix in ("buckets", "shrink"):
         configs = {name: _config(candidate) for name, candidate in candidates.items()}
-        constants.append(_constant("CONFIGS", configs, "set these in the tables' configs"))
+        is_managed = any(one.table.kind == "managed" for one in candidates.values())
+        where = "set these in the tables' configs" + ", or a managed one's module" * is_managed
+        constants.append(_constant("CONFIGS", configs, where))
     if placed or replicates:
         constants.append(f"HOT = torch.load({HOT_FILE!r})  # written by this suggestion's .save()")
     if replicates:
@@ -110,6 +123,9 @@ def code(fix: str, candidates: Mapping[str, CandidateFix]) -> str:
         constants.append(_constant("SHAPES", shapes, "ways, rows in each, spare rows in each"))
         hashed = [name for name, remap in remaps.items() if remap.hashed]
         functions.append(_remap(hashed, len(hashed) == len(remaps), placed))
+    if sizes := {name: size for name, size in hash_sizes.items() if name in remaps}:
+        constants.append(_constant("HASH_SIZES", sizes, "what their own hash functions are given"))
+        functions.append(_AFTER_HASH)
     if fix == "boundaries":
         edges = {
             name: list(candidate.table.boundaries or ()) for name, candidate in candidates.items()
@@ -126,7 +142,10 @@ def _config(candidate: CandidateFix) -> dict[str, int]:
     """The settings, by TorchRec's names."""
     table = candidate.table
     size = {"input_hash_size" if table.kind == "managed" else "num_embeddings": table.rows}
-    return size | ({"total_num_buckets": table.buckets} if table.buckets else {})
+    if not table.buckets:  # an MCH module takes none
+        return size
+    slots = {"zch_size": table.slots} if table.slots else {}
+    return size | {"total_num_buckets": table.buckets} | slots
 
 
 def _constant(name: str, value: Any, comment: str) -> str:

@@ -19,12 +19,27 @@ from shardviz.display import markup
 from shardviz.errors import unknown
 from shardviz.io.output import replacing
 from shardviz.report import PathLike
-from shardviz.text import counted
+from shardviz.text import byte_size, counted, shorten
 
-SCORING = (
-    "Imbalance is the worst table's max/mean. Held out: a random 30% of the rows, unseen by the "
-    "fit. Latest: the last 10%, by a fit to the rows before them."
+NOT_STOCK = 1.25  # a fix that needs more than stock TorchRec must be so much better to come first
+_ROWS = (
+    "Held out: a random 30% of the rows, unseen by the fit. Latest: the last 10%, by a fit to the "
+    "rows before them."
 )
+
+
+@dataclass(frozen=True, eq=False)
+class PlanChange:
+    """What a suggestion for a whole planned model has beside its scores."""
+
+    title: str
+    how: str
+    fix: str  # a key of FIXES, or nothing
+    code: str  # the constraints
+    before: np.ndarray  # held-out loads by rank
+    after: np.ndarray
+    output_bytes: float | None  # the most on one rank
+    memory_bytes: float | None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,6 +50,8 @@ class Suggestion:
     >>> interleave = next(one for one in report.suggest() if one.name == "interleave")
     >>> interleave.apply("item", [0, 1, 2, 3, 4]).tolist()
     [0, 4000, 8000, 12000, 1]
+
+    Under a plan, a score is of all tables together: the busiest rank's lookups over today's mean.
     """
 
     name: str
@@ -46,11 +63,26 @@ class Suggestion:
     stock_torchrec: bool
     changes_checkpoints: bool
     _trials: Mapping[str, CandidateFix] = field(repr=False)  # of the tables that it changes
+    table: str = ""  # whose score `imbalance` is; under a plan, what loads the busiest rank most
+    table_before: str = ""  # likewise for `before`
+    latest_before: float = float("nan")  # on the latest rows, as things are
+    _hash_sizes: Mapping[str, int] = field(default_factory=dict)
+    _plan: PlanChange | None = None
+    _worst: str = ""  # the worst table and its score, if the fix helps only lesser ones
 
     @property
     def code(self) -> str:
-        """The lines that apply it in a pipeline, in plain torch."""
-        return fixes.code(self.name, self._trials)
+        """The lines that apply it: plain torch, and under a plan stock `ParameterConstraints`."""
+        lines = fixes.code(self._fix, self._trials, self._hash_sizes)
+        return "\n\n".join(filter(None, [lines, self._plan and self._plan.code]))
+
+    @property
+    def _fix(self) -> str:
+        return self._plan.fix if self._plan else self.name
+
+    @property
+    def _title(self) -> str:
+        return self._plan.title if self._plan else FIXES[self.name].title
 
     def apply(self, name: str, ids: Any) -> Any:
         """The ids to use for a table or feature. Only a remapping changes them, one-to-one.
@@ -70,17 +102,25 @@ class Suggestion:
             torch.save(fixes.hot_tensors(self._trials), file)
         return Path(path)
 
+    def _scores(self) -> str:
+        rows = "sampled batches" if self._fix == "deduplicate" else "held-out rows"
+        old, new = shorten(self.table_before), shorten(self.table)
+        most = "most for " * bool(self._plan)
+        before = times(self.before) + f" ({most}{old})" * (old != new or bool(self._plan))
+        held_out = f"from {before} to {times(self.imbalance)} ({most}{new}) on {rows}"
+        latest = f"from {times(self.latest_before)} to {times(self.latest_imbalance)} on the latest"
+        return f"{held_out}, and {latest}"
+
     def _verdict(self) -> str:
-        rows = "sampled batches" if self.name == "deduplicate" else "held-out rows"
-        scores = f"from {times(self.before)} to {times(self.imbalance)} on {rows}"
-        scores += f" ({times(self.latest_imbalance)} on the latest; "
-        scores += f"lower bound {times(self.floor)})"
-        return f"{FIXES[self.name].title}: {scores}"
+        bound = "" if self._plan else f"; lower bound {times(self.floor)}"
+        stays = f". The worst table stays as it is: {self._worst}" * bool(self._worst)
+        return f"{self._title}: {self._scores()}{bound}{stays}"
 
     def _terms(self) -> str:
         works = "Works in" if self.stock_torchrec else "Needs more than"
         checkpoints = "must be converted" if self.changes_checkpoints else "stay valid"
-        return f"{FIXES[self.name].how} {works} stock TorchRec; checkpoints {checkpoints}."
+        how = self._plan.how if self._plan else FIXES[self.name].how
+        return f"{how} {works} stock TorchRec; checkpoints {checkpoints}."
 
     def __repr__(self) -> str:
         return f"{self._verdict()}\n{self._terms()}\n\n{self.code}"
@@ -95,34 +135,63 @@ class Suggestions(list[Suggestion]):
 
     unfitted: Sequence[str] = ()  # uneven tables that are neither changed nor scored
 
-    _HEADER = ("fix", "held out", "latest", "stock TorchRec", "changes checkpoints")
     _NONE = "No fix is offered: the load is even, or too few rows show that one helps."
 
-    def _rows(self) -> Iterator[list[str]]:
+    def _rows(self) -> Iterator[dict[str, str]]:
+        any_stays = any(one._worst for one in self)
         for one in self:
-            flags = ["yes" if on else "no" for on in (one.stock_torchrec, one.changes_checkpoints)]
-            yield [one.name, times(one.imbalance), times(one.latest_imbalance), *flags]
+            plan = one._plan
+            sizes = {"output": plan.output_bytes, "weights": plan.memory_bytes} if plan else {}
+            yield {
+                "fix": one.name,
+                "table": shorten(one.table),
+                "held out": f"{times(one.before)} → {times(one.imbalance)}",
+                "latest": f"{times(one.latest_before)} → {times(one.latest_imbalance)}",
+                **({"leaves": one._worst} if any_stays else {}),
+                **{name: byte_size(size) for name, size in sizes.items() if size is not None},
+                "stock TorchRec": "yes" if one.stock_torchrec else "no",
+                "changes checkpoints": "yes" if one.changes_checkpoints else "no",
+            }
 
     def _today(self) -> str:
-        before, lower_bound = times(self[0].before), times(self[0].floor)
-        today = f"Today {before}; the hottest id sets a lower bound of {lower_bound}."
+        worst = max(self, key=lambda one: one.before)
+        if worst._plan:
+            return f"Today {times(worst.before)}, most for {shorten(worst.table_before)}."
+        today = (
+            f"Today {times(worst.before)} in {shorten(worst.table_before)}; the hottest id sets "
+        )
         left_out = f" Left out: {counted(len(self.unfitted), 'uneven table')}; analyze those apart."
-        return today + left_out * bool(self.unfitted)
+        return f"{today}a lower bound of {times(worst.floor)}." + left_out * bool(self.unfitted)
+
+    def _note(self) -> str:
+        scoring = "A score is max/mean of the worst table, or else of the worst that the fix helps."
+        if self[0]._plan:
+            scoring = (
+                "A score is the busiest rank's lookups over today's mean, and the table is what "
+                "loads that rank most afterwards. Output and weights are the most on one rank."
+            )
+        return f"{self._today()} {scoring} {_ROWS}"
 
     def _table(self, chosen: int | None = None) -> Any:
         if not self:
             return markup.faint(self._NONE)
-        rows = ([markup.code(name), FIXES[name].title, *rest] for name, *rest in self._rows())
-        header = ("name", *self._HEADER)
-        return markup.table(header, rows, right=range(2, 6), chosen=chosen)
+        rows = list(self._rows())
+        cells = (
+            [markup.code(one.name), one._title, *list(row.values())[1:]]
+            for one, row in zip(self, rows, strict=True)
+        )
+        header = ("name", *rows[0])
+        return markup.table(
+            header, cells, most=len(rows), right=range(3, len(header)), chosen=chosen
+        )
 
     def __repr__(self) -> str:
         if not self:
             return self._NONE
-        return f"{pd.DataFrame(self._rows(), columns=self._HEADER).to_string()}\n{self._today()}"
+        return f"{pd.DataFrame(self._rows()).to_string()}\n{self._today()}"
 
     def _repr_html_(self) -> str:
-        note = markup.paragraph(markup.faint(f"{self._today()} {SCORING}")) if self else ""
+        note = markup.paragraph(markup.faint(self._note())) if self else ""
         return self._table() + note
 
 
@@ -130,44 +199,68 @@ def ranked_suggestions(
     tables: Sequence[Table],
     imbalances: pd.Series,
     candidates: Mapping[str, Mapping[str, CandidateFix]],
-    lower_bound: float,
+    lower_bounds: Mapping[str, float],
+    hashed: Sequence[str],
 ) -> Suggestions:
-    """Each fix that helps one of the tables that were asked about.
+    """Each fix that visibly helps one of the tables that were asked about.
 
-    `imbalances` has each of those by name, and `candidates` those that fixes were tried on, whose
-    worst lower bound is `lower_bound`. `tables` are all of the layout's.
+    `imbalances` has each of those by name; `candidates` and `lower_bounds` have those that fixes
+    were tried on. `tables` are all of the layout's, and `hashed` names those with a hash function.
     """
     others = imbalances.drop(list(candidates))
-    balanced = max(others[others <= BALANCED], default=1.0)
+    balanced = others[others <= BALANCED]
+    names = [*candidates, *balanced.index]
 
     def scores(fix: str) -> np.ndarray:
-        """[table, set of rows]"""
-        return np.array(
-            [imbalance(own.get(fix, own["today"]).loads) for own in candidates.values()]
-        )
+        """[table, set of rows]. Finer digits are the luck of the draw."""
+        tried = [imbalance(own.get(fix, own["today"]).loads) for own in candidates.values()]
+        return np.array([*tried, *([score] * 3 for score in balanced)]).round(2)
 
-    ranked = []
+    today, ranked = scores("today"), []
     for name, fix in FIXES.items():
         own = {table: some[name] for table, some in candidates.items() if name in some}
-        if not own or (name == "replicate_and_hash" and lower_bound == 1):
+        if not own or (name == "replicate_and_hash" and max(lower_bounds.values()) == 1):
             continue
-        # Finer digits are the luck of the draw, and should not decide the order.
-        worst = scores(name).max(0, initial=balanced).round(2).tolist()
+        after = scores(name)
+        scored = _scored_tables(today[:, HELD_OUT], after[:, HELD_OUT])
+        if not len(scored):
+            continue
+        old, new = (scored[one[scored, HELD_OUT].argmax()] for one in (today, after))
+        worst = after[:, HELD_OUT].argmax()
+        stays = f"{shorten(names[worst])} at {times(after[worst, HELD_OUT])}"
         pooled = any(candidate.table.pooled for candidate in own.values())
         suggestion = Suggestion(
             name,
-            imbalance=worst[HELD_OUT],
-            before=float(scores("today")[:, HELD_OUT].max(initial=balanced).round(2)),
-            latest_imbalance=worst[LATEST],
-            floor=round(float(lower_bound), 2),
+            imbalance=float(after[new, HELD_OUT]),
+            before=float(today[old, HELD_OUT]),
+            latest_imbalance=float(after[scored, LATEST].max()),
+            floor=round(max(lower_bounds.get(names[index], 1.0) for index in scored), 2),
             tables=[own[one.name].table if one.name in own else one for one in tables],
             stock_torchrec=fix.stock_pooled if pooled else fix.stock_sequence,
             changes_checkpoints=fix.changes_checkpoints,
             _trials=own,
+            table=names[new],
+            _worst=stays * bool(after[worst, HELD_OUT] > after[new, HELD_OUT]),
+            table_before=names[old],
+            latest_before=float(today[scored, LATEST].max()),
+            _hash_sizes={one.name: one.rows for one in tables if one.name in hashed},
         )
+        handicap = 1 if suggestion.stock_torchrec else NOT_STOCK
         # Where one hopeless table makes the worst all equal, the other tables decide.
-        typical = scores(name)[:, HELD_OUT].mean().round(2)
-        ranked.append(((worst[HELD_OUT], typical, not suggestion.stock_torchrec), suggestion))
+        order = after[:, HELD_OUT].max() * handicap, after[:, HELD_OUT].mean().round(2)
+        ranked.append((order, suggestion))
     result = Suggestions(one for _, one in sorted(ranked, key=lambda entry: entry[0]))
     result.unfitted = others.index[others > BALANCED].tolist()
     return result
+
+
+def _scored_tables(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """All the tables if the worst score visibly falls; else the worst whose own does, if any."""
+
+    def falls(old: float, new: float) -> bool:
+        return new < old and times(new) != times(old)
+
+    if falls(before.max(), after.max()):
+        return np.arange(len(before))
+    helped = np.flatnonzero([falls(*pair) for pair in zip(before, after, strict=True)])
+    return helped[np.argsort(-before[helped], kind="stable")[:1]]

@@ -1,22 +1,33 @@
-"""The charts of the buckets view."""
+"""The charts of ids: by bucket, along a table's rows, between ranks and by step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from shardviz import display as d
-from shardviz.buckets.model.balance import ALL, HELD_OUT, imbalance, percent, times
-from shardviz.buckets.model.candidates import CandidateFix
+from shardviz.buckets.model.balance import percent, times
 from shardviz.buckets.model.tables import ceil_div
 from shardviz.buckets.report.frames import BucketData
 from shardviz.display import palette
 from shardviz.display.charts import name_axis
 
-NOUNS = {"ids": "ids", "unique_ids": "unique ids"}
+NOUNS = {
+    "ids": "ids",
+    "unique_ids": "unique ids",
+    "lookup_bytes": "lookup bytes",
+    "output_bytes": "output bytes",
+    "memory_bytes": "memory",
+}
 MOST_BOXES = 160
 MOST_BOUNDARIES = 64
 MOST_STEPS = 300
 MOST_HOT = 8
+
+
+def written(value: float, unit: str) -> str:
+    """A value of one of the columns of `loads`."""
+    return d.byte_size(value) if unit.endswith("_bytes") else f"{round(value):,}"
 
 
 def bucket_strips(data: BucketData, colours: Mapping[str, str], count: str, rank: int) -> d.Panel:
@@ -97,8 +108,11 @@ def along_rows(data: BucketData, name: str, colour: str, count: str, rank: int) 
         ],
     )
     edges = route.edges.astype(float).tolist()
-    marks: list[d.Mark] = [bars, d.Band(x=(edges[rank], edges[rank + 1]))]
-    note = f"Rank {rank}'s rows are tinted."
+    marks: list[d.Mark] = [bars]
+    note = f"Rank {rank} holds none of them."
+    if (block := data.layout._placement(name).block_on(rank)) is not None:
+        marks.append(d.Band(x=(edges[block], edges[block + 1])))
+        note = f"Rank {rank}'s rows are tinted."
     if 1 < route.world_size <= MOST_BOUNDARIES // 4:
         marks += [d.Guide(x=edge) for edge in edges[1:-1]]
         note += " Dashed lines mark the rank boundaries."
@@ -110,15 +124,20 @@ def along_rows(data: BucketData, name: str, colour: str, count: str, rank: int) 
 def hot_ids(data: BucketData, name: str, colour: str) -> d.Panel:
     hot = data.rows_of("hot_ids", name).head(MOST_HOT)
     ids, share = [str(id_) for id_ in hot["id"].tolist()], hot["share"].iloc[0]
+    placement, ranks = data.layout._placement(name), hot["rank"].tolist()
+    where = [f" (rank {rank})" * (len(placement.holders) == 1 and rank >= 0) for rank in ranks]
+    note = f"The hottest is {percent(share)} of the table's ids"
+    if placement.table.is_row_wise or placement.blocks > 1:
+        note += f"; a rank's fair share is {percent(1 / placement.blocks)}"
+    is_hashed = name in data.facts.setup.hashed  # a look-up would hash these again
     return d.ranked_bars(
-        f"Hottest ids of {d.shorten(name)}",
-        [f"id {id_} (rank {rank})" for id_, rank in zip(ids, hot["rank"], strict=True)],
+        f"Hottest ids of {d.shorten(name)}" + ", after hashing" * is_hashed,
+        [f"id {id_}{rank}" for id_, rank in zip(ids, where, strict=True)],
         hot["count"].tolist(),
         x=d.Axis("lookups"),
         colour=colour,
-        pick=d.Pick("find", ids),
-        note=f"The hottest is {percent(share)} of the table's ids; "
-        f"a rank's fair share is {percent(1 / data.world_size)}.",
+        pick=None if is_hashed else d.Pick("find", ids),
+        note=f"{note}.",
     )
 
 
@@ -127,7 +146,11 @@ def traffic(data: BucketData, rank: int) -> d.Panel:
         data.frames["traffic"][name].to_numpy() for name in ("source", "target", "ids")
     )
     world = data.world_size
-    return d.traffic_map("Ids sent", source, target, ids, ranks=world, rank=rank, unit="number")
+    note = "A data-parallel table's ids stay on their sender."
+    note *= any(one.is_replicated for one in data.placements)
+    return d.traffic_map(
+        "Ids sent", source, target, ids, ranks=world, rank=rank, unit="number", note=note
+    )
 
 
 def steps(data: BucketData) -> d.Panel:
@@ -160,19 +183,18 @@ def steps(data: BucketData) -> d.Panel:
 
 
 def before_and_after(
-    name: str, colour: str, candidates: Mapping[str, CandidateFix], fix: str, rank: int
+    name: str, colour: str, loads: Sequence[tuple[float, np.ndarray]], y: d.Axis, rank: int
 ) -> list[d.Panel]:
-    rows, counted = (ALL, "ids") if fix == "deduplicate" else (HELD_OUT, "ids in held-out rows")
-    loads = {"Before": candidates["today"].loads[rows], "After": candidates[fix].loads[rows]}
-    y = d.Axis(counted, range=(0, 1.12 * max(one.max() for one in loads.values())))
+    """`loads` has a score and the loads by rank, for before and for after."""
+    y = replace(y, range=(0, 1.12 * max(own.max() for _, own in loads)))
     return [
         d.rank_bars(
-            f"{when}: {times(float(imbalance(own)))}",
+            f"{when}: {times(score)}",
             {name: own.round()},
             rank=rank,
             colours={name: colour},
             y=y,
             wide=False,
         )
-        for when, own in loads.items()
+        for when, (score, own) in zip(("Before", "After"), loads, strict=True)
     ]

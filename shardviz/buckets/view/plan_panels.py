@@ -1,0 +1,262 @@
+"""The charts of where a plan puts the load: by rank, by host and by shard."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from shardviz import display as d
+from shardviz.buckets.model.tables import ceil_div
+from shardviz.buckets.report.frames import BucketData
+from shardviz.buckets.view.panels import NOUNS, written
+from shardviz.display import palette
+from shardviz.display.charts import MOST_BARS, name_axis, rank_axis
+
+MOST_NAMED_HOSTS = 16
+MOST_MAPPED_TABLES = 26
+THINNEST = 0.22  # of a cell of the map, so that one of many blocks can still be seen
+
+
+def axis_of(unit: str) -> d.Axis:
+    return d.Axis(unit="bytes" if unit.endswith("_bytes") else "number")
+
+
+def by_host(panel: d.Panel, data: BucketData) -> d.Panel:
+    """A panel with ranks along x, with a line between hosts and a name under each."""
+    size, world = data.layout.ranks_per_host, data.world_size
+    if not size or not 1 < size < world:
+        return panel
+    x = replace(panel.x, title=f"rank, {size} a host")
+    if world // size > MOST_NAMED_HOSTS:
+        return replace(panel, x=x)
+    firsts = range(0, world, size)
+    ticks = {one + (size - 1) / 2: f"host {one // size}: {one}–{one + size - 1}" for one in firsts}
+    if len(firsts) > MOST_NAMED_HOSTS // 2:
+        ticks = {place: name.partition(": ")[2] for place, name in ticks.items()}
+    lines = [d.Guide(x=first - 0.5, colour=palette.MUTED) for first in firsts[1:]]
+    return replace(panel, marks=[*panel.marks, *lines], x=replace(x, ticks=ticks, integer=False))
+
+
+def rank_loads(
+    data: BucketData, colours: Mapping[str, str], unit: str, rank: int | None
+) -> d.Panel:
+    """With no `rank` it is the card's, which cannot draw what the planner assumes."""
+    loads, names = data.by_rank(unit), data.summary["table"]
+    notes = [data.assumption, *_unit_notes(data, unit, names[np.isnan(loads).all(1)].tolist())]
+    loads, shown = np.nan_to_num(loads), names.isin(list(colours)).to_numpy()
+    series = dict(zip(names[shown], loads[shown], strict=True))
+    rest = d.counted(int((~shown).sum()), "other table")
+    if not shown.all():
+        series[rest] = loads[~shown].sum(0)
+    has_ticks = rank is not None and data.layout._is_planned and f"planned_{unit}" in data.ranks
+    if has_ticks:
+        told = "the pooling factors that it was told" if data.facts.setup.pooling_factors else ""
+        notes.append(
+            "TorchRec's planner assumes equal ids on each block of rows, and "
+            f"{told or 'one id a sample unless it is told otherwise'}."
+        )
+    panel = d.rank_bars(
+        f"{NOUNS[unit].capitalize()} per rank",
+        series,
+        rank=rank,
+        colours={rest: palette.MUTED, **colours},
+        y=axis_of(unit),
+        note=" ".join(filter(None, notes)),
+    )
+    if has_ticks:
+        top = panel.marks[len(series) - 1]
+        assert isinstance(top, d.Bars) and top.pick
+        planned = data.ranks[f"planned_{unit}"].to_numpy()[np.asarray(top.pick.values)]
+        ends = np.asarray(top.at)[:, None] + top.width * np.array([-0.5, 0.5, np.nan])
+        name = "the planner assumes"
+        ticks = d.Lines(ends.ravel(), planned.repeat(3), name=name, colour=palette.ALERT)
+        panel = replace(panel, marks=[*panel.marks, ticks])
+    return by_host(panel, data)
+
+
+def _unit_notes(data: BucketData, unit: str, unknown: list[str]) -> list[str]:
+    notes = ["Memory is of the weights alone."] * (unit == "memory_bytes")
+    why = "a replica's are not counted" if unit == "unique_ids" else "theirs is not known"
+    return notes + [f"{d.listed(map(d.shorten, unknown), 2)} left out: {why}."] * bool(unknown)
+
+
+def host_loads(data: BucketData, unit: str, rank: int) -> d.Panel:
+    size = data.layout.ranks_per_host or data.world_size
+    loads = np.nansum(data.by_rank(unit), 0).reshape(-1, size)
+    order = np.argsort(-loads.sum(1), kind="stable")
+    return d.ranked_bars(
+        f"{NOUNS[unit].capitalize()} per host",
+        [f"host {host}" for host in order],
+        loads.sum(1)[order],
+        x=axis_of(unit),
+        colour=palette.MUTED,
+        pick=d.Pick("rank", (order * size + loads.argmax(1)[order])),
+        chosen=order.tolist().index(rank // size),
+        most=8,
+        note="Click a host for its busiest rank.",
+    )
+
+
+def _shards(data: BucketData, index: int) -> pd.DataFrame:
+    """A table's shards, with their rows and columns as shares of the table's."""
+    shards, placement = pd.DataFrame(data.shards(index)), data.placements[index]
+    slices, blocks = placement.holders.shape
+    rows = np.diff(placement.route.edges) if placement.slots is None else placement.slots
+    heights = rows / rows.sum() if rows.any() else np.full(blocks, 1 / blocks)
+    widths = np.nan_to_num(placement.widths, nan=1)
+    widths /= widths.sum()
+    shape = slices, len(shards) // slices
+    parts = {
+        "top": heights.cumsum() - heights,
+        "height": heights,
+        "left": (widths.cumsum() - widths)[:, None],
+        "width": widths[:, None],
+    }
+    return shards.assign(**{k: np.broadcast_to(one, shape).ravel() for k, one in parts.items()})
+
+
+def _busiest(shards: pd.DataFrame, groups: list[pd.Series], unit: str) -> pd.DataFrame:
+    return shards.loc[shards[unit].groupby(groups).idxmax()]
+
+
+def _described(data: BucketData, index: int, shards: pd.DataFrame) -> list[str]:
+    table = data.layout.tables[index]
+    noun = "slots" if table.slots else "rows"
+    lines = []
+    for one in shards.to_dict("records"):
+        shape = f"{noun} {one['first_row']:,} to {one['first_row'] + one['rows'] - 1:,}"
+        shape = shape if one["rows"] else "no rows" if table.rows else "unbounded"
+        load = d.counted(one["ids"], "id")
+        if table.dim:
+            last = one["first_column"] + one["columns"] - 1
+            shape += f" × columns {one['first_column']:.0f} to {last:.0f}"
+            load += f", {d.byte_size(one['lookup_bytes'])} looked up"
+        lines.append(f"{d.shorten(table.name)} on rank {one['rank']}\n{shape}\n{load}")
+    return lines
+
+
+def shard_map(data: BucketData, colours: Mapping[str, str], chosen: str, rank: int) -> d.Panel:
+    """Tables × ranks. A cell stands for the whole table, and a block in it for the rank's shard."""
+    names, world = data.summary["table"].tolist(), data.world_size
+    peaks = data.by_rank(data.unit).max(1)
+    order = np.argsort(-peaks, kind="stable")[:MOST_MAPPED_TABLES].tolist()
+    if names.index(chosen) not in order:
+        order[-1] = names.index(chosen)
+    run, marks = ceil_div(world, MOST_BARS), list[d.Mark]()
+    for row, index in enumerate(order):
+        shards = _shards(data, index)
+        if run > 1:
+            shards = _busiest(shards, [shards["rank"] // run], data.unit)
+        height, width = (shards[side].clip(THINNEST) for side in ("height", "width"))
+        top = row - 0.42 + 0.84 * np.minimum(shards["top"], 1 - height)
+        first = shards["rank"] // run * run - 0.5 + 0.06 * run
+        left = first + 0.88 * run * np.minimum(shards["left"], 1 - width)
+        boxes = d.Boxes(
+            left.to_numpy(),
+            (left + 0.88 * run * width).to_numpy(),
+            top.to_numpy(),
+            (top + 0.84 * height).to_numpy(),
+            colour=colours.get(names[index], palette.MUTED),
+            shade=0.3 + 0.7 * np.sqrt(shards[data.unit].to_numpy() / max(peaks.max(), 1)),
+            hover=_described(data, index, shards),
+            pick=d.Pick("rank", shards["rank"].tolist()),
+        )
+        marks.append(boxes)
+    marks.append(d.Band(x=(rank - rank % run - 0.5, rank - rank % run + run - 0.5)))
+    note = (
+        "A block is a shard: its height is its share of the table's rows, its width of the "
+        f"columns, and a stronger colour is more {NOUNS[data.unit]}. Thin ones are enlarged."
+    )
+    note += f" Each is the busiest of {run} neighbouring ranks." * (run > 1)
+    note += f" The {len(order)} heaviest of {len(names):,} tables." * (len(order) < len(names))
+    types = [data.layout.tables[index].sharding or "row_wise" for index in order]
+    labels = [f"{d.shorten(names[i], 31 - len(t))} {t}" for i, t in zip(order, types, strict=True)]
+    x, y, tall = rank_axis(ceil_div(world, run) * run), name_axis(labels), 34 - min(len(order), 14)
+    panel = d.Panel(
+        "Shards on their ranks",
+        marks,
+        x=x,
+        y=y,
+        height=70 + tall * len(order),
+        note=note,
+        wide=True,
+    )
+    return by_host(panel, data)
+
+
+def table_shards(data: BucketData, name: str, colour: str, rank: int) -> d.Panel:
+    """One table as a rectangle of rows × columns, divided into its shards."""
+    index = data.summary["table"].tolist().index(name)
+    placement, shards, unit = data.placements[index], _shards(data, index), data.unit
+    table, run = placement.table, ceil_div(placement.blocks, MOST_BARS)
+    own = shards[shards["rank"] == rank]
+    note = f"A stronger colour is more {NOUNS[unit]}. "
+    note += f"Rank {rank}'s part is framed." if len(own) else f"Rank {rank} holds none of it."
+    if placement.is_replicated:
+        shards, note = (
+            own,
+            f"Every rank has all of it, and looks up its own ids. This is rank {rank}.",
+        )
+    elif run > 1:
+        groups = [shards["left"], shards.index.to_series() % placement.blocks // run]
+        extents = shards.groupby(groups).agg(top=("top", "min"), height=("height", "sum"))
+        shards = _busiest(shards, groups, unit).assign(**{k: extents[k].values for k in extents})
+        note += f" A block is the busiest of {run} neighbouring shards."
+    rows, dim = float(table.slots or table.rows or 1), table.dim or 1
+
+    def edges(some: pd.DataFrame) -> list[np.ndarray]:
+        top, left = some["top"].to_numpy(), some["left"].to_numpy()
+        bottom, right = top + some["height"].to_numpy(), left + some["width"].to_numpy()
+        return [top * rows, bottom * rows, left * dim, right * dim]
+
+    loads, ranks = shards[unit].to_numpy(), shards["rank"].tolist()
+    join = "\n" if len(placement.holders) <= 4 else ": "
+    marks: list[d.Mark] = [
+        d.Boxes(
+            *edges(shards),
+            colour=colour,
+            shade=0.1 + 0.65 * loads / max(loads.max(), 1),
+            hover=_described(data, index, shards),
+            text=[f"rank {r}{join}{written(n, unit)}" for r, n in zip(ranks, loads, strict=True)],
+            pick=d.Pick("rank", ranks),
+        )
+    ]
+    for x0, x1, y0, y1 in zip(*edges(own), strict=True):
+        marks.append(d.Lines([x0, x1, x1, x0, x0], [y0, y0, y1, y1, y0], colour=palette.INK))
+    margin = np.array([-0.004, 1.004])
+    x_title = "slot" if table.slots else "row"
+    x = d.Axis(
+        x_title, range=tuple(margin * rows), grid=False, hidden=not (table.slots or table.rows)
+    )
+    ticks = {float(one): f"{one:.0f}" for one in np.append(0, placement.widths.cumsum())}
+    y = d.Axis(
+        "column",
+        ticks=ticks if table.dim and len(ticks) <= 9 else None,
+        range=(-0.02 * dim, 1.02 * dim),
+        reverse=True,
+        grid=False,
+        hidden=not table.dim,
+    )
+    title = f"Shards of {d.shorten(name)}, {table.sharding or 'row_wise'}"
+    height = 90 + 40 * min(len(placement.holders), 8)
+    return d.Panel(title, marks, x=x, y=y, height=height, note=note, wide=True)
+
+
+def slots(data: BucketData, name: str, colour: str, rank: int) -> d.Panel:
+    """A managed table's distinct ids against the slots that there are for them."""
+    index = data.summary["table"].tolist().index(name)
+    unique, most = (data.by_rank(column)[index] for column in ("unique_ids", "slots"))
+    over = int((unique > most).sum())
+    panel = d.rank_bars(
+        f"Distinct ids of {d.shorten(name)} against its slots",
+        {"distinct ids": unique},
+        rank=rank,
+        colours={"distinct ids": colour},
+        y=d.Axis(range=(0, 1.12 * max(unique.max(), most.max()))),
+        mean=False,
+        note=f"There are more ids than slots on {d.counted(over, 'rank')}." * bool(over),
+    )
+    ends = np.arange(data.world_size)[:, None] + np.array([-0.5, 0.5])
+    line = d.Lines(ends.ravel(), most.repeat(2), name="slots", colour=palette.ALERT)
+    return by_host(replace(panel, marks=[*panel.marks, line]), data)
