@@ -1,5 +1,7 @@
 """Numbers, ranks and names as they are written in errors, headlines, findings and views."""
 
+import shlex
+import sys
 import unicodedata
 from collections.abc import Iterable
 from itertools import accumulate, groupby
@@ -112,3 +114,11 @@ def text_width(text: str) -> int:
 
 def _columns(character: str) -> int:
     return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def install_command(requirement: str) -> str:
+    """The shell command that installs a package for this interpreter, which a kernel's may not be.
+
+    Name the package itself: shardviz is not on PyPI, so pip cannot find its extras there.
+    """
+    return shlex.join([sys.executable, "-m", "pip", "install", requirement])

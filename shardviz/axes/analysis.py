@@ -9,6 +9,7 @@ from shardviz.axes.model import move as moves
 from shardviz.axes.model.limits import shown
 from shardviz.axes.model.mesh import Mesh, all_axes
 from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.releases import as_release
 from shardviz.axes.model.rule import Rule, Shape, tensor_names
 from shardviz.axes.model.shapes import as_dtype, as_shape, check_fits_rule, check_size
 from shardviz.axes.model.sharding import Sharding
@@ -23,7 +24,7 @@ from shardviz.axes.notation.forms import (
 )
 from shardviz.axes.report import Reshard, Tiles
 from shardviz.axes.report.plan import Plan
-from shardviz.axes.strategies.registry import STRATEGIES
+from shardviz.axes.strategies.registry import STRATEGIES, as_of
 from shardviz.comm.hardware import Hardware
 from shardviz.errors import InputError, unknown
 from shardviz.report import Invocation
@@ -41,6 +42,7 @@ def resolve(
     strategy: str = "shardy",
     op: str | None = None,
     hardware: Hardware | str | None = None,
+    jaxlib: str | None = None,
 ) -> Plan:
     """Choose the mesh axes of each factor of an op, and work out what has to move.
 
@@ -60,6 +62,7 @@ def resolve(
     results. `strategy` is "shardy", "erase", "common_prefix" or "best". `op` names the op of a
     rule given as text, which matters for "reshape", "sort" and "concatenate". With `hardware`, an
     `sv.Hardware` or a preset's name, the plan has its `seconds`, and "best" minimizes those.
+    `jaxlib` is the version whose Shardy to follow, such as `jaxlib.__version__`, or else "0.10.2".
     """
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
         raise unknown(
@@ -71,11 +74,14 @@ def resolve(
     problem = _problem(rule, mesh, [*operands, *results], _shapes(rule, shapes), dtype)
     if hardware is not None:
         problem = replace(problem, hardware=Hardware(hardware))
+    if jaxlib is not None:
+        problem = as_of(problem, as_release(jaxlib))
     choice = STRATEGIES[strategy](problem)
     _check_pending(problem, choice.assignment)
     arguments = {"rule": rule, "mesh": mesh, "operands": operands, "results": results}
     arguments |= {"shapes": shapes, "dtype": dtype, "strategy": strategy, "op": op}
-    return Plan(problem, strategy, choice, Invocation(resolve, arguments | {"hardware": hardware}))
+    arguments |= {"hardware": hardware, "jaxlib": jaxlib}
+    return Plan(problem, strategy, choice, Invocation(resolve, arguments))
 
 
 def reshard_plan(

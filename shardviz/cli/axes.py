@@ -63,6 +63,7 @@ def _shardings(context: click.Context, param: click.Parameter, texts: tuple[str,
 @click.option("--strategy", help="shardy, erase, common_prefix or best.  [default: shardy]")
 @click.option("--op", help="The op of a rule, if it is reshape, sort or concatenate.")
 @click.option("--hardware", metavar="h100", help="Also estimate the time on this preset.")
+@click.option("--jaxlib", metavar="VERSION", help="Whose Shardy to follow.  [default: 0.10.2]")
 @click.option("--run", is_flag=True, help="Also move real tiles on as many ranks as the mesh has.")
 @with_output()
 def command(output: Output, rule: str | None, run: bool, **given: Any) -> None:
@@ -91,8 +92,8 @@ def _one_tensor(shapes: Any = (), operands: Any = (), results: Any = (), **optio
         raise click.UsageError(
             "Give a RULE, or one --shape, one --operand and at most one --result."
         )
-    if options.keys() & {"strategy", "op"}:
-        raise click.UsageError("--strategy and --op need a RULE.")
+    if options.keys() & {"strategy", "op", "jaxlib"}:
+        raise click.UsageError("--strategy, --jaxlib and --op need a RULE.")
     if results:
         return sv.axes.reshard_plan(shapes[0], operands[0], results[0], **options)
     if "hardware" in options:

@@ -221,7 +221,7 @@ def from_jax(
     """The collectives of a JAX function, each with its cost and its line. Nothing is run.
 
     >>> import jax
-    >>> mesh = jax.sharding.AbstractMesh((256,), ("model",))
+    >>> mesh = jax.sharding.AbstractMesh((256,), ("model",), (jax.sharding.AxisType.Auto,))
     >>> def split(*spec):
     ...     sharding = jax.NamedSharding(mesh, jax.P(*spec))
     ...     return jax.ShapeDtypeStruct((512, 512), "float32", sharding=sharding)

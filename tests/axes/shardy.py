@@ -7,9 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from shardviz.axes.model.releases import as_release
 from tests.references import require
 
 ROOT = Path(__file__).parents[2]
+
+
+def version():
+    return require("jaxlib.version").__version__
+
+
+def release():
+    return as_release(version())
 
 
 @functools.cache
@@ -100,7 +109,7 @@ def rule_of(text):
 
 
 def answers(texts):
-    """`running_shardings` of each module, or None where Shardy crashes, as it does on a few."""
+    """`running_shardings` of each module, or None for the few that Shardy crashes on or refuses."""
     require("jax")
     found = []
     while len(found) < len(texts):
@@ -115,4 +124,9 @@ def answers(texts):
 
 if __name__ == "__main__":
     for text in json.load(sys.stdin):
-        print(json.dumps(running_shardings(text)), flush=True)
+        try:
+            print(json.dumps(running_shardings(text)), flush=True)
+        except require("jaxlib.mlir.ir").MLIRError as error:
+            if "cannot have unreduced axes" not in str(error):  # newer releases refuse such ops
+                raise
+            print("null", flush=True)

@@ -95,7 +95,10 @@ def test_reductions_fuse_where_shardy_fuses_them():
         theirs = shardy.collectives(mesh, [shardy.annotated(shape, partial)], body, shape)
         ours = sv.axes.reshard_plan(shape, partial, target, mesh=mesh).pattern
         # Shardy may also scatter to a place that it then leaves; we count the direct route.
-        if "reduce-scatter" in ours or not {"collective_permute", "all_to_all"} & set(theirs):
+        has_detour = bool({"collective_permute", "all_to_all"} & set(theirs))
+        # Newer releases also scatter by parts of an axis, in any order.
+        by_parts = shardy.release() >= (0, 12, 1) and ":" in pending + target
+        if "reduce-scatter" in ours or not (has_detour or by_parts):
             assert ("reduce-scatter" in ours) == ("reduce_scatter" in theirs), (partial, target)
         fused += "reduce-scatter" in ours
     assert fused > 10

@@ -45,12 +45,13 @@ CORNERS = [
 
 def test_shardy_makes_the_same_choices():
     conflicts = [*CORNERS, *map(random_conflict, seeds(400))]
-    answers = shardy.answers([shardy.posed(conflict) for conflict in conflicts])
+    plans = [sv.axes.resolve(**conflict, jaxlib=shardy.version()) for conflict in conflicts]
+    posed = [{**one, "rule": plan.rule} for one, plan in zip(conflicts, plans, strict=True)]
+    answers = shardy.answers(list(map(shardy.posed, posed)))
     crashes = answers.count(None)
     print(f"Compared {len(answers) - crashes} conflicts; Shardy crashed on {crashes} more.")
     assert crashes < len(answers) / 100
-    for conflict, theirs in zip(conflicts, answers, strict=True):
-        plan = sv.axes.resolve(**conflict)
+    for conflict, plan, theirs in zip(posed, plans, answers, strict=True):
         ours = [str(sharding).split(", unreduced")[0] for sharding in plan.operands + plan.results]
         assert theirs in (ours, None), conflict
 

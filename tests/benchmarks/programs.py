@@ -11,7 +11,8 @@ def jax_training_step(scale):
     from tests.programs.jax_models import Sizes, jax, sharded, training_step
     from tests.programs.shardy_reference import lowered, shardy
 
-    layers, mesh = round(32 * scale), jax.sharding.AbstractMesh((32, 8), ("data", "model"))
+    layers = round(32 * scale)
+    mesh = jax.sharding.AbstractMesh((32, 8), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
     sizes = Sizes(mesh, layers, batch=256, length=2048, width=4096, vocabulary=32768)
     jitted, *args = sharded(training_step, "mixed", sizes)
     start = time.perf_counter()

@@ -47,7 +47,7 @@ def mlp(x, up, down):
 
 def program():
     a, b = HOSTILE[1:3]
-    mesh = jax.sharding.AbstractMesh((256, 16), (a, b))
+    mesh = jax.sharding.AbstractMesh((256, 16), (a, b), (jax.sharding.AxisType.Auto,) * 2)
     arguments = [
         jax.ShapeDtypeStruct(
             (4096, 4096), "float32", sharding=jax.NamedSharding(mesh, jax.P(*spec))

@@ -9,8 +9,14 @@ from tests.references import require
 
 jax = require("jax")
 jnp, P = jax.numpy, jax.P
+RELEASE = jax.__version_info__[:3]
 
-MESH = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
+
+def auto_mesh(sizes, names):
+    return jax.sharding.AbstractMesh(sizes, names, (jax.sharding.AxisType.Auto,) * len(sizes))
+
+
+MESH = auto_mesh((2, 4), ("data", "model"))
 # The axes of (the batch, a weight's model dim, a weight's hidden dim).
 PARALLELISMS = {
     "data": (("data", "model"), None, None),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardviz as sv
 from tests.programs import jax_models as models
-from tests.programs.jax_models import MESH, P, array, jax, jnp, line_of, sharded
+from tests.programs.jax_models import MESH, P, array, auto_mesh, jax, jnp, line_of, sharded
 from tests.programs.shardy_reference import lowered, shardy
 
 MODELS = [models.mlp, models.attention, models.experts, models.training_step]
@@ -84,7 +84,7 @@ def test_random_programs(steps, x_spec, w_spec, result_spec):
 
 @pytest.mark.parametrize(("data", "model"), [(1, 4), (2, 4), (4, 64)])
 def test_a_megatron_mlp_has_one_all_reduce(data, model):
-    mesh = jax.sharding.AbstractMesh((data, model), ("data", "model"))
+    mesh = auto_mesh((data, model), ("data", "model"))
     weights = {
         "up": array((64, 256), None, "model", mesh=mesh),
         "down": array((256, 64), "model", mesh=mesh),

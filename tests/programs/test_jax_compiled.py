@@ -4,7 +4,7 @@ import pytest
 
 import shardviz as sv
 from shardviz.programs.jax.xla import groups_of
-from tests.programs.jax_models import P, analyze, array, jax, jnp, line_of
+from tests.programs.jax_models import P, analyze, array, auto_mesh, jax, jnp, line_of
 
 
 def model(stacked, x, y):
@@ -64,6 +64,6 @@ def test_xlas_notations_for_groups(text, groups):
 
 
 def test_a_mesh_too_large_to_compile_is_refused():
-    mesh = jax.sharding.AbstractMesh((4096,), ("x",))
+    mesh = auto_mesh((4096,), ("x",))
     with pytest.raises(sv.InputError, match="past the limit of 2,048"):
         analyze(jnp.sum, array((4096,), "x", mesh=mesh), compiled=True)

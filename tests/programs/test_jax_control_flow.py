@@ -3,7 +3,18 @@
 import pytest
 
 import shardviz as sv
-from tests.programs.jax_models import MESH, P, analyze, array, codes, jax, jnp, line_of, rows
+from tests.programs.jax_models import (
+    MESH,
+    RELEASE,
+    P,
+    analyze,
+    array,
+    codes,
+    jax,
+    jnp,
+    line_of,
+    rows,
+)
 
 lax, constrain = jax.lax, jax.lax.with_sharding_constraint
 X, W = array((16, 32), None, "model"), array((32, 32), "model")
@@ -262,8 +273,9 @@ def test_sums_left_unreduced_are_paid_for_where_they_are_reduced():
         return jax.sharding.reshard(first + second, P())
 
     args = array((16, 32), None, "model", mesh=EXPLICIT), array((32, 32), "model", mesh=EXPLICIT)
+    is_a_sum = RELEASE >= (0, 12, 1)  # which lowers the reshard to a sum over stacked parts
     assert rows(analyze(model, *args), "kind", "line", "moved_bytes", "implicit") == [
-        ("all_reduce", line_of(model, "reshard"), ALL_REDUCE, False)
+        ("all_reduce", line_of(model, "reshard"), ALL_REDUCE, is_a_sum)
     ]
 
 

@@ -2,7 +2,18 @@
 
 import pytest
 
-from tests.programs.jax_models import P, analyze, array, codes, jax, jnp, line_of, rows
+from tests.programs.jax_models import (
+    RELEASE,
+    P,
+    analyze,
+    array,
+    auto_mesh,
+    codes,
+    jax,
+    jnp,
+    line_of,
+    rows,
+)
 
 lax, constrain = jax.lax, jax.lax.with_sharding_constraint
 ROWS = array((32, 64), "model")
@@ -120,11 +131,12 @@ def test_heads_that_do_not_divide_the_mesh(heads, fits):
         assert f":{line_of(model, 'reshape')}, {heads} heads" in message(report, "uneven-heads")
 
 
+@pytest.mark.skipif(RELEASE >= (0, 12, 0), reason="this Shardy does not crash on it")
 def test_a_reshape_that_crashes_shardy_is_not_costed_and_the_rest_is():
     def model(x):
         return constrain(constrain(x, P(None, "x", "y")).reshape(24, 3, 1), P("x")), x.sum()
 
-    mesh = jax.sharding.AbstractMesh((4, 3), ("x", "y"))
+    mesh = auto_mesh((4, 3), ("x", "y"))
     report = analyze(model, array((3, 4, 6), None, "x", "y", mesh=mesh))
     assert rows(report, "kind", "cause") == [
         ("unknown", "reshape"),

@@ -16,7 +16,19 @@ from hypothesis import strategies as st
 
 import shardviz as sv
 from tests.programs import jax_models as models
-from tests.programs.jax_models import MESH, P, analyze, array, codes, jax, jnp, rows, sharded
+from tests.programs.jax_models import (
+    MESH,
+    RELEASE,
+    P,
+    analyze,
+    array,
+    auto_mesh,
+    codes,
+    jax,
+    jnp,
+    rows,
+    sharded,
+)
 from tests.programs.shardy_reference import ir, lowered
 
 MODULE = """\
@@ -85,7 +97,7 @@ def test_a_move_to_another_order_of_devices():
 
 def test_names_stay_text():
     name = '<b>模型 "1"'
-    mesh = jax.sharding.AbstractMesh((4,), (name,))
+    mesh = auto_mesh((4,), (name,))
     report = analyze(lambda tree: tree[name].sum(), {name: array((8,), name, mesh=mesh)})
     assert rows(report, "axes") == [([name],)]
     assert list(report.parameters["name"]) == [f"tree[{name!r}]"]
@@ -215,8 +227,16 @@ def test_a_bad_function_is_refused(function, options, words):
 
 
 def test_a_module_that_crashes_jaxlib_leaves_this_process_alive():
-    with pytest.raises(sv.InputError, match=r"jaxlib crashed on this module \(SIG.*\n.*0\.10\.2"):
-        sv.programs.from_mlir(CRASHING)
+    if RELEASE >= (0, 12, 1):  # which survives it, so the crash is made from outside
+        with pytest.raises(sv.InputError, match="recursive"):
+            sv.programs.from_mlir(CRASHING)
+        for process in jaxlib_processes():
+            process.kill()
+        while jaxlib_processes():
+            time.sleep(0.01)
+    else:
+        with pytest.raises(sv.InputError, match=r"crashed on this module \(SIG.*\n.*jaxlib 0\.1"):
+            sv.programs.from_mlir(CRASHING)
     assert not jaxlib_processes()
     # The next process is still loading, so these calls are cut short.
     with pytest.raises(sv.ShardvizError, match="larger timeout="):
@@ -253,5 +273,22 @@ def test_the_process_ends_with_its_parent():
 @pytest.mark.parametrize("call", ["from_jax", "from_mlir"])
 def test_without_jax_the_message_says_how_to_install_it(call, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)  # Python's own mark for a missing module
-    with pytest.raises(sv.ShardvizError, match=r"pip install 'shardviz\[jax\]'"):
+    with pytest.raises(sv.ShardvizError, match=r"python\S* -m pip install 'jax>=0.10.2'"):
         getattr(sv.programs, call)(GATHER)
+
+
+def test_an_error_from_explicit_axes_says_how_to_get_auto_ones():
+    mesh = jax.sharding.AbstractMesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
+    args = array((8, 8), None, "x", mesh=mesh), array((8, 8), "x", mesh=mesh)
+    with pytest.raises(Exception, match="Contracting dimensions") as raised:
+        analyze(jnp.matmul, *args)
+    assert any("AxisType.Auto" in note for note in raised.value.__notes__)
+
+
+def test_a_plan_follows_the_jaxlib_that_lowered_its_program(tmp_path):
+    report = analyze(jnp.matmul, array((8, 8), None, "model"), array((8, 8), "model"))
+    loaded = sv.load(report.save(tmp_path / "program.shardviz"))
+    op = report.collectives["op"][0]
+    loaded.problems["problem"] = loaded.problems["problem"].str.replace(jax.__version__, "0.12.1")
+    assert report.plan(op).jaxlib == jax.lib.__version__
+    assert loaded.plan(op).jaxlib == "0.12.1"

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardviz.axes.model.releases import REQUIREMENT
 from shardviz.errors import InputError
+from shardviz.text import install_command
 
 
 class Placement(NamedTuple):
@@ -77,4 +79,4 @@ def _jax() -> Any:
     try:
         return importlib.import_module("jax")
     except ImportError:
-        raise InputError("This needs JAX. Install it with: pip install 'shardviz[jax]'") from None
+        raise InputError(f"This needs JAX. Run: {install_command(REQUIREMENT)}") from None

@@ -7,6 +7,7 @@ from functools import cached_property
 from shardviz.axes.model.mesh import Mesh, in_mesh_order
 from shardviz.axes.model.move import Move
 from shardviz.axes.model.projection import Projection, dims_from, project, reached
+from shardviz.axes.model.releases import DEFAULT, DIVIDES_MAJOR_FACTORS, Release
 from shardviz.axes.model.rule import (
     NEED_REPLICATION,
     PERMUTATION,
@@ -34,11 +35,18 @@ class Problem:
     shapes: tuple[Shape, ...]
     dtypes: tuple[str, ...]
     hardware: Hardware | None = None
+    jaxlib: Release = DEFAULT  # whose Shardy is asked about
 
     @cached_property
     def projections(self) -> list[Projection]:
         pairs = zip(self.rule._tensors, self.given, strict=True)
-        return [project(dims, given.dims, self.rule.sizes) for dims, given in pairs]
+        return [self.projected(dims, given.dims) for dims, given in pairs]
+
+    def projected(self, dims: Dims, sharded: tuple[Axes, ...]) -> Projection:
+        axes, overflow = project(dims, sharded, self.rule.sizes)
+        if overflow and self.jaxlib >= DIVIDES_MAJOR_FACTORS:  # it leaves no factor out
+            axes = {factor: axes.get(factor, ()) for dim in dims for factor in dim}
+        return Projection(axes, overflow)
 
     @cached_property
     def _heard(self) -> list[Dims]:

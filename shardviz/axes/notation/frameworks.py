@@ -64,7 +64,7 @@ def from_jax_mesh(mesh: Any) -> Mesh:
 def from_jax_sharding(value: Any, mesh: Mesh | None, ndim: int | None) -> Sharding:
     if is_jax(value, "NamedSharding"):
         return from_jax_sharding(value.spec, from_jax_mesh(value.mesh), ndim)
-    if is_jax(value, "SingleDeviceSharding"):
+    if type(value).__name__ == "SingleDeviceSharding":  # newer releases warn of that public name
         (device,) = value.device_set
         return from_entries((), Mesh({}, device_ids=[device.id]), ndim, "jax")
     if not is_jax(value, "PartitionSpec"):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardviz.axes.model.limits import shown
+from shardviz.axes.model.releases import NEW_RULES, Release
 from shardviz.axes.model.rule import (
     NEED_REPLICATION,
     PASS_THROUGH,
@@ -68,11 +69,33 @@ def reshape(shape: Any, new_shape: Any) -> Rule:
             f"{old} has {math.prod(old):,} elements and {new} has {math.prod(new):,}. "
             "A reshape needs equally many, and at least one."
         )
+    return _reshape(old, new, has_kinds=False)
+
+
+def in_release(rule: Rule, shapes: tuple[Shape, ...], jaxlib: Release) -> Rule:
+    """The rule that this release gives the op: another one, if it is Shardy's for a reshape."""
+    if rule._op != "reshape" or len(shapes) != 2 or 0 in shapes[0]:
+        return rule
+    if math.prod(shapes[0]) != math.prod(shapes[1]):
+        return rule
+    is_new = jaxlib >= NEW_RULES
+    is_stale = rule == _reshape(*shapes, has_kinds=not is_new)
+    return _reshape(*shapes, has_kinds=is_new) if is_stale else rule
+
+
+def _reshape(old: Shape, new: Shape, *, has_kinds: bool) -> Rule:
+    """With kinds, dims that start together but have no common divisor are one permutation factor,
+    and a factor that only one side has must be whole."""
     builder = Builder("reshape", [old], [new])
     sides = _ReshapeSide(0, old), _ReshapeSide(1, new)
     while any(side.left for side in sides):
-        for size, takers in _next_factors(*sides):
-            builder.add(size, [side.take(size) for side in takers])
+        factors = _next_factors(*sides)
+        if has_kinds and len(factors) == 2:
+            builder.add(factors[0][0], [side.take(size) for size, (side,) in factors], PERMUTATION)
+            continue
+        for size, takers in factors:
+            kind = NEED_REPLICATION if has_kinds and len(takers) == 1 else PASS_THROUGH
+            builder.add(size, [side.take(size) for side in takers], kind)
     return builder.rule()
 
 

@@ -9,6 +9,7 @@ from typing import Self
 from shardviz.axes.model.mesh import Mesh
 from shardviz.axes.model.move import Move, checked
 from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.releases import DEFAULT, as_release, release_text
 from shardviz.axes.model.rule import Shape
 from shardviz.axes.model.shapes import as_dtype, as_shape
 from shardviz.axes.model.sharding import Sharding
@@ -113,6 +114,7 @@ class PlanFacts:
     steps: tuple[StepFacts, ...]
     complete: bool
     hardware: Hardware | None = None
+    jaxlib: str = release_text(DEFAULT)
 
     @classmethod
     def of(cls, problem: Problem, strategy: str, choice: AxisChoice) -> Self:
@@ -127,13 +129,14 @@ class PlanFacts:
             steps=tuple(map(StepFacts.of, choice.steps)),
             complete=choice.complete,
             hardware=problem.hardware,
+            jaxlib=release_text(problem.jaxlib),
         )
 
     def to_problem(self) -> Problem:
         shapes, given, dtypes = zip(*(one.to_tensor() for one in self.tensors), strict=True)
         rule = replace(as_rule(self.rule), _op=self.op, _shapes=shapes)
         mesh = Mesh(dict(self.mesh), device_ids=self.device_ids)
-        return Problem(rule, mesh, given, shapes, dtypes, self.hardware)
+        return Problem(rule, mesh, given, shapes, dtypes, self.hardware, as_release(self.jaxlib))
 
     def to_choice(self) -> AxisChoice:
         return AxisChoice(

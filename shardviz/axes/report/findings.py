@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from shardviz.axes.model.mesh import all_axes
 from shardviz.axes.model.move import padding_share
 from shardviz.axes.model.problem import Assignment, Problem
+from shardviz.axes.model.releases import CHANGES, DEFAULT, NEW_RULES, NEWEST, release_text
 from shardviz.axes.model.rule import NEED_REPLICATION, PERMUTATION, Rule, Shape, tensor_names
 from shardviz.axes.model.shapes import ITEM_SIZES
 from shardviz.axes.model.sharding import Sharding, tiling_axes
 from shardviz.axes.model.subaxes import axes_text, ways, without
 from shardviz.axes.report.facts import RunFacts
 from shardviz.axes.report.suggestions import AnnotationSuggestion
+from shardviz.axes.strategies.registry import STRATEGIES, as_of
 from shardviz.axes.strategies.steps import AxisChoice
 from shardviz.report import Finding
 from shardviz.text import byte_size, counted, duration, listed
@@ -60,6 +63,9 @@ def of_plan(
     name, worst = max(tensors, key=lambda tensor: padding_share(*tensor[1]))
     yield from _padding(name, *worst)
     yield from _not_counted(problem, choice.assignment)
+    if strategy == "shardy":
+        yield from _other_releases(problem, choice.assignment)
+    yield from _not_compared(problem)
     for suggestion in suggestions:
         yield Finding("cheaper-annotation", "info", str(suggestion))
     best = choices.get("best", choice)
@@ -98,6 +104,51 @@ def of_run(reshards: "pd.DataFrame", facts: RunFacts) -> Iterator[Finding]:
             "op-not-run",
             "info",
             f"Each reshard was run and checked, but not the op between them, as {facts.skipped}.",
+        )
+
+
+def _other_releases(problem: Problem, assignment: Assignment) -> Iterator[Finding]:
+    """The first later release that runs the op otherwise, or else the last earlier one."""
+    own = problem.jaxlib
+    later = [release for release in CHANGES if release > own]
+    earlier = [release for release in reversed(CHANGES) if release <= own]
+    asked = [(f"From jaxlib {release_text(one)}", one) for one in later]
+    asked += [(f"Before jaxlib {release_text(end)}", one) for end, one in pairwise(earlier)]
+    ours = problem.shardings(assignment)
+    for when, release in asked:
+        other = as_of(problem, release)
+        chosen = STRATEGIES["shardy"](other).assignment
+        tensors = zip(tensor_names(problem.rule), ours, other.shardings(chosen), strict=True)
+        changed = [f"{name} as {theirs}" for name, mine, theirs in tensors if mine != theirs]
+        if changed and other.blocked_tensor(chosen) is None:
+            moved, there = problem.moved_bytes(assignment), other.moved_bytes(chosen)
+            cost = f"{byte_size(there)}, not {byte_size(moved)}" if there != moved else "as much"
+            yield Finding(
+                "shardy-version",
+                "info",
+                f"{when}, Shardy runs this op with {listed(changed)}, and its reshards move "
+                f"{cost}. This plan follows {release_text(own)}; pass your own version as jaxlib=.",
+            )
+            return
+
+
+def _not_compared(problem: Problem) -> Iterator[Finding]:
+    own, op = problem.jaxlib, problem.rule._op
+    if not DEFAULT <= own <= NEWEST:
+        yield Finding(
+            "shardy-version",
+            "info",
+            f"shardviz has been compared with the Shardy of jaxlib {release_text(DEFAULT)} to "
+            f"{release_text(NEWEST)}, so this plan follows the nearest of them, and jaxlib "
+            f"{release_text(own)} may choose otherwise. programs.from_jax asks the installed one.",
+        )
+    if own >= NEW_RULES and op in ("convolution", "pad"):
+        yield Finding(
+            "shardy-version",
+            "info",
+            f"sv.axes.{op} gives the rule of jaxlib {release_text(DEFAULT)}, and "
+            f"{release_text(NEW_RULES)} changed it for some shapes. For your version's own rule, "
+            "take the op's plan from programs.from_jax.",
         )
 
 

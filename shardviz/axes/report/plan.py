@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from shardviz.axes.model.move import Move
 from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.releases import release_text
 from shardviz.axes.model.rule import tensor_names
 from shardviz.axes.model.sharding import Sharding
 from shardviz.axes.model.subaxes import Axes
@@ -66,6 +67,11 @@ class Plan(ReshardingReport[PlanFacts]):
     def assignment(self) -> dict[str, Axes]:
         """The axes of each factor, major first."""
         return dict(zip(self.rule.names, self._choice.assignment, strict=True))
+
+    @property
+    def jaxlib(self) -> str:
+        """The version of jaxlib whose Shardy the plan follows."""
+        return release_text(self._problem.jaxlib)
 
     @property
     def steps(self) -> list[Step]:

@@ -1,9 +1,12 @@
-"""The strategies, by the names that `resolve` takes."""
+"""The strategies, by the names that `resolve` takes, and the release that they follow."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from shardviz.axes.model.problem import Problem
+from shardviz.axes.model.releases import Release
+from shardviz.axes.ops.rearrangements import in_release
 from shardviz.axes.strategies.search import cheapest
 from shardviz.axes.strategies.shardy import shardy
 from shardviz.axes.strategies.steps import AxisChoice
@@ -14,3 +17,8 @@ STRATEGIES: dict[str, Callable[[Problem], AxisChoice]] = {
     "common_prefix": partial(shardy, shared_only=True),
     "best": lambda problem: cheapest(problem, shardy(problem)),
 }
+
+
+def as_of(problem: Problem, jaxlib: Release) -> Problem:
+    """The same op, as that release's Shardy sees it."""
+    return replace(problem, rule=in_release(problem.rule, problem.shapes, jaxlib), jaxlib=jaxlib)

@@ -1,18 +1,15 @@
 """Shardy's choice of axes for each factor: three special cases, and else a greedy assignment."""
 
-import math
 import operator
-from collections.abc import Sequence
 from functools import reduce
 
 from shardviz.axes.model.problem import Problem
-from shardviz.axes.model.projection import Projection, dims_from, project, reached
+from shardviz.axes.model.releases import DIVIDES_MAJOR_FACTORS
 from shardviz.axes.model.rule import (
     NEED_REPLICATION,
     PASS_THROUGH,
     PERMUTATION,
     REDUCTION,
-    batching_factors,
     factors_of_kind,
     in_every_tensor,
     tensor_names,
@@ -24,11 +21,12 @@ from shardviz.axes.model.subaxes import (
     axes_text,
     common_prefix,
     is_prefix,
-    merged,
     overlap,
     trimmed,
     ways,
 )
+from shardviz.axes.strategies.batching import hand_on
+from shardviz.axes.strategies.reshapes import overflowing_reshape
 from shardviz.axes.strategies.steps import AxisChoice, Candidate, Step, Trim, plain_candidate
 
 _KINDS = (NEED_REPLICATION, PERMUTATION, REDUCTION, PASS_THROUGH)
@@ -40,20 +38,26 @@ _Key = tuple[int, int, int, int, int, Axes]
 
 def shardy(problem: Problem, *, trim: bool = True, shared_only: bool = False) -> AxisChoice:
     """Shardy's choice. Each option brings back one earlier rule."""
-    special = _respread(problem) or _compatible(problem) or _two_tensors(problem)
+    special = overflowing_reshape(problem) or _compatible(problem) or _two_tensors(problem)
     if special:
         return special
     skip = NEED_REPLICATION if shared_only else None
     assignment, steps = _assign_greedily(problem, trim=trim, skip=skip)
     rule = problem.rule
+    given_up: dict[int, Axes] = {}
     for factor in factors_of_kind(rule, NEED_REPLICATION):
         freed = _shared(problem, factor, assignment) if shared_only else assignment[factor]
         assignment[factor] = ()
         if freed:
             reason = "the op needs this factor whole on every rank"
             steps.append(Step("release", rule.names[factor], freed, "needs replication", reason))
-            if in_every_tensor(rule, factor):
-                steps += _hand_on(problem, freed, assignment, rule.names[factor])
+        if freed and in_every_tensor(rule, factor):
+            if problem.jaxlib >= DIVIDES_MAJOR_FACTORS:
+                given_up[factor] = freed
+            else:
+                steps += hand_on(problem, {factor: freed}, assignment)
+    if given_up:
+        steps += hand_on(problem, given_up, assignment)
     if not steps:
         steps = [Step("keep", None, (), "no candidate", "no factor has a candidate it may take")]
     return AxisChoice(tuple(assignment), tuple(steps))
@@ -80,14 +84,17 @@ def _compatible(problem: Problem) -> AxisChoice | None:
 def _two_tensors(problem: Problem) -> AxisChoice | None:
     rule = problem.rule
     pair = [index for index, dims in enumerate(rule._tensors) if dims]
-    if len(pair) != 2 or rule._before or NEED_REPLICATION in rule.kinds:
+    whole = factors_of_kind(rule, NEED_REPLICATION)
+    if len(pair) != 2 or rule._before or (whole and not _are_unit_dims(problem, whole)):
+        return None
+    costly = (*factors_of_kind(rule, PERMUTATION), *whole)
+    is_costly = {t: any(map(problem.projections[t].axes.get, costly)) for t in pair}
+    if whole and all(is_costly.values()):
         return None
 
     def strength(tensor: int) -> tuple[bool, int, int, int]:
-        axes = problem.projections[tensor].axes
-        permutes = any(axes.get(factor) for factor in factors_of_kind(rule, PERMUTATION))
         parts = ways(tiling_axes(problem.given[tensor]))
-        return not permutes, problem.elements[tensor], parts, -tensor
+        return not is_costly[tensor], problem.elements[tensor], parts, -tensor
 
     winner, loser = sorted(pair, key=strength, reverse=True)
     chosen = dict(problem.projections[winner].axes)
@@ -98,6 +105,7 @@ def _two_tensors(problem: Problem) -> AxisChoice | None:
             chosen[factor] = trimmed(axes, taken)
             if chosen[factor] != axes:
                 trims.append(Trim(rule.names[factor], axes, chosen[factor]))
+    chosen |= dict.fromkeys(whole, ())
     criterion, why = _why_it_leads(strength(winner), strength(loser))
     weights: dict[tuple[int, Axes], int] = {}
     for tensor in (winner, loser):
@@ -112,6 +120,14 @@ def _two_tensors(problem: Problem) -> AxisChoice | None:
     reason = f"{names[loser]} follows {names[winner]}, which {why}"
     step = Step("follow", None, (), criterion, reason, candidates, tuple(trims))
     return AxisChoice(tuple(chosen[factor] for factor in range(len(rule.names))), (step,))
+
+
+def _are_unit_dims(problem: Problem, factors: list[int]) -> bool:
+    """Newer releases look past a dim of length 1 that an op adds or drops."""
+    rule = problem.rule
+    return problem.jaxlib >= DIVIDES_MAJOR_FACTORS and all(
+        rule.sizes[factor] == 1 and not in_every_tensor(rule, factor) for factor in factors
+    )
 
 
 def _why_it_leads(winner: tuple[int, ...], loser: tuple[int, ...]) -> tuple[str, str]:
@@ -130,24 +146,6 @@ def _shared(problem: Problem, factor: int, assignment: list[Axes]) -> Axes:
     return trimmed(reduce(common_prefix, lists), sum(assignment, ()))
 
 
-def _hand_on(problem: Problem, freed: Axes, assignment: list[Axes], giver: str) -> list[Step]:
-    """Give freed axes to the batching factors, in place, for as long as they divide evenly."""
-    rule = problem.rule
-    steps = []
-    for factor in batching_factors(rule):
-        room, uneven = divmod(rule.sizes[factor], ways(assignment[factor]))
-        count = 0
-        while room and not uneven and count < len(freed) and room % freed[count].size == 0:
-            room //= freed[count].size
-            count += 1
-        if count:
-            assignment[factor] = merged(assignment[factor] + freed[:count])
-            reason = f"it is in every tensor and has room for these axes of {giver}"
-            steps.append(Step("hand_on", rule.names[factor], freed[:count], "batching", reason))
-            freed = freed[count:]
-    return steps
-
-
 def _assign_greedily(
     problem: Problem, *, trim: bool = True, skip: str | None = None
 ) -> tuple[list[Axes], list[Step]]:
@@ -159,11 +157,17 @@ def _assign_greedily(
     assignment: list[Axes] = [()] * len(rule.names)
     steps = []
     full: set[int] = set()  # A factor that was exactly full stays in here if it grows further.
+    # The factors whose axes must divide them, since another follows them in some dim.
+    even = set().union(*rule._before.values() if problem.jaxlib >= DIVIDES_MAJOR_FACTORS else ())
     keys = _candidates(problem, skip)
     while keys:
         keys.sort(reverse=True)
         waiting = {factor for factor, majors in rule._before.items() if not majors <= full}
-        eligible = [key for key in keys if key[3] not in waiting]
+        eligible = [
+            key
+            for key in keys
+            if key[3] not in waiting and not (key[3] in even and rule.sizes[key[3]] % ways(key[5]))
+        ]
         if not eligible:
             break
         *_, factor, _, axes = eligible[0]
@@ -250,56 +254,3 @@ def _why(problem: Problem, eligible: list[_Key]) -> tuple[str, str]:
         criterion,
         f"it beats {axes_text(rival[5])} on {problem.rule.names[rival[3]]}, because {why}",
     )
-
-
-def _respread(problem: Problem) -> AxisChoice | None:
-    """For a reshape whose axes overflow a factor, spread one side's axes afresh.
-
-    Each side is laid out by itself, so factors that only one side has may share an axis.
-    """
-    rule = problem.rule
-    if rule._op != "reshape" or not any(p.overflow for p in problem.projections):
-        return None
-    lists = [_all_subaxes(projection) for projection in problem.projections]
-    subaxes = max(lists, key=ways)
-    agreed: dict[int, Axes] = {}
-    for dims, projection in zip(rule._tensors, problem.projections, strict=True):
-        spread = _spread(subaxes, list(projection.axes), rule.sizes)
-        shown = project(dims, dims_from(dims, spread, rule.sizes), rule.sizes)
-        for factor, axes in shown.axes.items():
-            agreed[factor] = common_prefix(agreed.get(factor, axes), axes)
-    lined_up = [agreed.get(factor, ()) for factor in range(len(rule.sizes))]
-    sharded = {f for t in rule._tensors for dim in t for f in reached(dim, lined_up, rule.sizes)}
-    assignment = tuple(axes if f in sharded else () for f, axes in enumerate(lined_up))
-    leader = tensor_names(rule)[lists.index(subaxes)]
-    reason = (
-        f"axes overflow a factor of this reshape, so {axes_text(merged(subaxes))} of {leader}, "
-        "which is sharded the most ways, are spread over the factors afresh"
-    )
-    steps = [Step("follow", None, merged(subaxes), "overflow", reason)]
-    for name, axes in zip(rule.names, assignment, strict=True):
-        if axes:
-            steps.append(Step("hand_on", name, axes, "room", "it is the first with room for them"))
-    return AxisChoice(assignment, tuple(steps))
-
-
-def _all_subaxes(projection: Projection) -> Axes:
-    return sum((axes + projection.overflow.get(f, ()) for f, axes in projection.axes.items()), ())
-
-
-def _spread(subaxes: Axes, factors: Sequence[int], sizes: Sequence[int]) -> list[Axes]:
-    """Each sub-axis goes to the first factors with room. From one that finds none, all go last."""
-    spread: list[Axes] = [()] * len(sizes)
-    for position, subaxis in enumerate(subaxes if factors else ()):
-        for factor in factors:
-            shared = math.gcd(sizes[factor] // ways(spread[factor]), subaxis.size)
-            if shared > 1:
-                border = subaxis.pre_size * shared
-                spread[factor] = merged(
-                    (*spread[factor], subaxis.between(subaxis.pre_size, border))
-                )
-                subaxis = subaxis.between(border, subaxis.end)
-        if subaxis.size > 1:
-            spread[factors[-1]] = merged((*spread[factors[-1]], subaxis, *subaxes[position + 1 :]))
-            break
-    return spread

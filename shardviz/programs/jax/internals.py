@@ -5,10 +5,9 @@ import importlib.util
 from contextlib import AbstractContextManager
 from typing import Any
 
+from shardviz.axes.model.releases import DEFAULT, NEWEST, REQUIREMENT, as_release, release_text
 from shardviz.errors import ShardvizError
-
-TRIED = "0.10.2"
-INSTALL = "pip install 'shardviz[jax]'"
+from shardviz.text import install_command
 
 _INSERT_RESHARDS = "sdy-insert-explicit-reshards{enable-full-version=true}"
 _TO_COLLECTIVES = (
@@ -20,7 +19,8 @@ _TO_COLLECTIVES = (
 def require_jax() -> None:
     if not all(map(importlib.util.find_spec, ("jax", "jaxlib"))):
         raise ShardvizError(
-            f"Analyzing a JAX or MLIR program needs JAX, which is not installed. Run: {INSTALL}"
+            f"Analyzing a JAX or MLIR program needs JAX, which is not installed. "
+            f"Run: {install_command(REQUIREMENT)}"
         )
 
 
@@ -30,11 +30,12 @@ def jaxlib_version() -> str:
 
 def version_hint() -> str:
     """What to add to a failure that another release of JAX could explain."""
-    if jaxlib_version() == TRIED:
-        return f"This is jaxlib {TRIED}, the release that shardviz was tried with."
+    if DEFAULT <= as_release(jaxlib_version()) <= NEWEST:
+        return f"This is jaxlib {jaxlib_version()}, which shardviz supports."
+    oldest, newest = release_text(DEFAULT), release_text(NEWEST)
     return (
         f"This is jaxlib {jaxlib_version()}; shardviz uses its private API and was tried with "
-        f"{TRIED}. Run: {INSTALL}"
+        f"{oldest} to {newest}. Run: {install_command(f'{REQUIREMENT},<={newest}')}"
     )
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
+from shardviz.axes.model.mesh import Mesh, all_axes, axis_of, index_on
+from shardviz.axes.model.subaxes import ways
 from shardviz.errors import InputError
 from shardviz.programs.jax.snapshot import (
     TRANSFERS,
@@ -35,6 +37,8 @@ _LAYOUT_ATTRIBUTES = {
 # Other ops' regions, such as a reduction's, compute on scalars.
 _ENTERED = {"stablehlo.while", "stablehlo.case", "stablehlo.if", "sdy.manual_computation"}
 _LAYOUT = re.compile(r'#sdy\.sharding<(@"(?:[^"\\]|\\.)*"|@[^,]+), (.*)>', re.DOTALL)
+_GROUP_MESH = re.compile(r"replica_group_mesh_axes<mesh = @([^,]+),")
+_GROUP_AXIS = re.compile(r'axis_ref<name = ("(?:[^"\\]|\\.)*")>')
 
 
 def layout_attribute(op: Any) -> Any:
@@ -51,6 +55,8 @@ class MlirReader:
         self._numbers: dict[Any, int] = {}
         self._ids = itertools.count()
         self._type, self._layouts, self._rule = cache(_type), cache(_layouts), cache(_rule)
+        self._meshes: dict[str, tuple[dict[str, int], list[int]]] = {}
+        self._groups = cache(self._read_groups)
         self._frames = _once_each(self._read_frames)
         self._place = _once_each(self._read_place)
 
@@ -62,6 +68,7 @@ class MlirReader:
             if op.name == "func.func" and len(op.regions[0].blocks)
         }
         meshes = {op.attributes["sym_name"].value: _mesh(op) for op in ops if op.name == "sdy.mesh"}
+        self._meshes = meshes
         blocks = {name: self._block(op.regions[0]) for name, op in functions.items()}
         main = functions[entry]
         arguments = [
@@ -157,7 +164,26 @@ class MlirReader:
         for key in ("replica_groups", "source_target_pairs"):
             if key in attributes and isinstance(attributes[key], ir.DenseIntElementsAttr):
                 found["groups"] = np.array(attributes[key])
+            elif key in attributes and (groups := self._groups(attributes[key])) is not None:
+                found["groups"] = groups
         return found
+
+    def _read_groups(self, attribute: Any) -> np.ndarray | None:
+        """Newer releases give the mesh axes that a group spans, in place of its ranks."""
+        text = str(attribute)
+        quoted = _GROUP_AXIS.findall(text)
+        if len(quoted) != text.count("axis_ref<") or not (named := _GROUP_MESH.search(text)):
+            return None
+        names = [ir.Attribute.parse(name).value for name in quoted]
+        # Propagation merges equal meshes, and may leave this reference behind.
+        meshes = [self._meshes[named[1]]] if named[1] in self._meshes else self._meshes.values()
+        for shape, device_ids in meshes:
+            if shape and set(names) <= set(shape):
+                mesh = Mesh(shape, device_ids=device_ids or None)
+                inner = [axis_of(mesh, name) for name in names]
+                outer = [axis for axis in all_axes(mesh) if axis not in inner]
+                return np.argsort(index_on(mesh, outer + inner)).reshape(ways(outer), -1)
+        return None
 
     def _read_place(self, location: Any) -> Location:
         if isinstance(location, ir.FusedLoc):

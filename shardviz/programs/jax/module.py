@@ -15,6 +15,10 @@ from shardviz.programs.jax.internals import with_shardy
 MAX_MODULE_BYTES = 2**30
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_EXPLICIT = (
+    "The mesh has Explicit axes, which are the default from JAX 0.11. To let Shardy choose the "
+    "shardings, make it with axis_types=(jax.sharding.AxisType.Auto, ...)."
+)
 
 
 class Module(NamedTuple):
@@ -92,9 +96,11 @@ def lowered_text(
     with with_shardy(), _under(mesh):
         try:
             traced = jitted.trace(*args, **kwargs)
-        except RuntimeError as error:
+        except Exception as error:
             # Any other error is the function's own, and its traceback leads to the line.
             if "requires a non-empty mesh" not in str(error):
+                if type(error).__name__ == "ShardingTypeError" or "`Explicit`" in str(error):
+                    error.add_note(_EXPLICIT)
                 raise
             raise InputError(
                 "JAX reads a bare PartitionSpec only under a mesh, and in in_shardings or "

@@ -8,12 +8,14 @@ from typing import Any
 from shardviz.axes.model.mesh import Mesh, axis_of
 from shardviz.axes.model.problem import Problem
 from shardviz.axes.model.projection import project
+from shardviz.axes.model.releases import as_release
 from shardviz.axes.model.rule import PASS_THROUGH, Rule, factor_name
 from shardviz.axes.model.sharding import Sharding
 from shardviz.axes.model.subaxes import Axes, axes_text, ways
 from shardviz.axes.notation.forms import as_rule
 from shardviz.errors import InputError
 from shardviz.programs.jax.collectives import CollectiveCost
+from shardviz.programs.jax.internals import jaxlib_version
 from shardviz.programs.jax.snapshot import Node, ShardedTensors, Tensor, plan_dtype
 
 Ends = tuple[Tensor, ...]  # an op's operands, then its results
@@ -81,7 +83,7 @@ class OpRules:
     """Layers repeat, so every answer is kept."""
 
     def __init__(self, tensors: ShardedTensors) -> None:
-        self._tensors = tensors
+        self._tensors, self._jaxlib = tensors, jaxlib_version()
         self.problem, self._why = cache(self._problem), cache(self._why_not_costed)
         self.is_elementwise = cache(self._is_elementwise)
 
@@ -127,6 +129,7 @@ class OpRules:
             "shapes": [list(tensor.shape) for tensor in ends],
             "dtype": [plan_dtype(tensor) for tensor in ends],
             "op": _NAMES_IN_AXES.get(name),
+            "jaxlib": self._jaxlib,
         }
 
     def _is_elementwise(self, text: str) -> bool:
@@ -149,7 +152,8 @@ class OpRules:
         if rule.custom:
             return "It has a custom rule, so its own partitioning function decides what moves."
         given = tuple(map(self._tensors.sharding, ends))
-        problem = Problem(rule, given[0].mesh, given, tuple(tensor.shape for tensor in ends), ())
+        shapes = tuple(tensor.shape for tensor in ends)
+        problem = Problem(rule, given[0].mesh, given, shapes, (), jaxlib=as_release(self._jaxlib))
         found = {f: axes for one in problem.projections for f, axes in one.axes.items() if axes}
         assignment = tuple(found.get(factor, ()) for factor in range(len(rule.names)))
         crossed = tuple(a for f in problem.exchanging_factors(assignment) for a in assignment[f])
