@@ -3,7 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo lab test test-install lint references bench notebooks screenshot
+# For test-versions: an interpreter for each end of what pyproject.toml allows, and what both run.
+LOWEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.12
+CORE ?= shardviz tests/released tests/test_manual.py tests/collectives tests/compute \
+	$(addprefix tests/axes/test_,forms.py move.py ops.py run.py strategies.py) \
+	$(addprefix tests/buckets/test_,analysis.py gpu.py) \
+	$(addprefix tests/io/test_,delimited.py formats.py) \
+	$(addprefix tests/programs/test_,*jax*.py trace_against_torch.py) \
+	$(addprefix tests/runtime/test_,cluster.py serialization.py) \
+	$(addprefix tests/splits/test_,analysis.py gpu_kernels.py) tests/display
+
+.PHONY: demo lab test test-install test-gpu test-versions test-lowest test-newest
+.PHONY: lint references bench notebooks screenshot
 
 demo: $(VENV)/.base
 	$(BIN)/shardviz demo
@@ -16,6 +28,19 @@ test: $(VENV)/.test
 
 test-install: $(VENV)/.test
 	$(BIN)/pytest tests/install -m clean_install -rP $(ARGS)
+
+test-gpu:
+	$(PYTHON) scripts/test_gpu.py $(ARGS)
+
+test-versions: test-lowest test-newest
+
+test-lowest: $(BIN)/uv
+	sh scripts/install_versions.sh $(BIN)/uv $(LOWEST_PYTHON) $(VENV)-lowest lowest-direct
+	CI= $(VENV)-lowest/bin/python -m pytest $(CORE) $(ARGS)
+
+test-newest: $(BIN)/uv
+	sh scripts/install_versions.sh $(BIN)/uv $(NEWEST_PYTHON) $(VENV)-newest highest
+	CI= $(VENV)-newest/bin/python -m pytest $(CORE) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -37,6 +62,9 @@ screenshot: $(VENV)/.test
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shardviz needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/python
+	$(INSTALL) uv
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	sh scripts/install_torch.sh $(BIN)/python

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Make an environment with the "lowest-direct" or the "highest" versions that pyproject.toml allows.
 # An interpreter that has torch, such as a conda environment's, lends it, which saves the download.
+# Otherwise torch comes from PyPI, with CUDA on Linux, unless UV_TORCH_BACKEND=cpu is set.
 # Usage: install_versions.sh UV PYTHON FOLDER RESOLUTION
 set -eu
 uv=$1 python=$2 folder=$3 resolution=$4

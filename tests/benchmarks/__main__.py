@@ -18,16 +18,19 @@ from tests.benchmarks.harness import Figure
 COLUMNS = ["case", "shardviz", "peer", "ratio", "target", "of copy speed", "peak memory", "growth"]
 
 
-def find_cases(wanted):
+def find_cases(wanted, gpu_only):
     modules = {name.split(".")[0] for name in wanted}
     for module in pkgutil.iter_modules(benchmarks.__path__):
         if module.name.startswith("_") or (wanted and module.name not in modules):
             continue
+        source = Path(module.module_finder.path, f"{module.name}.py")
+        if gpu_only and "gpu=True" not in source.read_text():  # the rest may need JAX or Jupyter
+            continue
         for name, value in vars(importlib.import_module(f"tests.benchmarks.{module.name}")).items():
             path = f"{module.name}.{name}"
-            if isinstance(getattr(value, "benchmark", None), dict) and (
-                not wanted or path in wanted or module.name in wanted
-            ):
+            marks = getattr(value, "benchmark", None)
+            is_wanted = not wanted or path in wanted or module.name in wanted
+            if isinstance(marks, dict) and is_wanted and (marks["gpu"] or not gpu_only):
                 yield path, value
 
 
@@ -97,9 +100,10 @@ def has_gpu():
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1)
 @click.option("--scale", type=float, help="Run at this share of the size only.")
+@click.option("--gpu", is_flag=True, help="Run only the cases that need a GPU.")
 @click.option("--child", type=Path, hidden=True)
-def main(names, scale, child):
-    cases = list(find_cases(names))
+def main(names, scale, gpu, child):
+    cases = list(find_cases(names, gpu))
     if not cases:
         raise click.UsageError(f"No case is named {' or '.join(names)}.")
     if child:

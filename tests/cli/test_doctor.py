@@ -65,5 +65,6 @@ def test_a_disabled_extension_and_a_kernel_of_another_environment(folder, monkey
 
 @pytest.mark.gpu
 def test_gpus(shardviz):
-    assert "all-reduce (cuda)" in shardviz("doctor").stdout
+    *_, check = checks.devices(2, None)  # the whole checkup would ask for Jupyter
+    assert check.name == "all-reduce (cuda)" and "right on 2 of 2 ranks" in check.found
     assert "(cuda)" in shardviz("buckets log.csv --ranks 2 --device cuda").stdout
