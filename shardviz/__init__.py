@@ -11,7 +11,7 @@ from shardviz.lazy import lazy_names
 from shardviz.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from shardviz import axes, buckets, collectives, datasets, programs, splits
+    from shardviz import axes, buckets, collectives, datasets, jobs, programs, splits
     from shardviz.comm.hardware import Hardware
     from shardviz.io import File
     from shardviz.loading import load
@@ -34,6 +34,7 @@ __all__ = [
     "collectives",
     "dashboard",
     "datasets",
+    "jobs",
     "load",
     "programs",
     "splits",

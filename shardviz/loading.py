@@ -21,6 +21,8 @@ KINDS = {
     "cluster": "shardviz.runtime.driver.status:Status",
     "comparison": "shardviz.report:Comparison",
     "estimate": "shardviz.programs.report.estimate.estimate_report:Estimate",
+    "hang": "shardviz.jobs.report:HangReport",
+    "profile": "shardviz.jobs.report:ProfileReport",
     "program": "shardviz.programs.report:ProgramReport",
 }
 

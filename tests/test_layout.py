@@ -13,6 +13,7 @@ OWN_FOLDERS = {
     "axes": {"notation", "ops", "strategies"},
     "buckets": {"kernels", "suggestions"},
     "splits": {"kernels", "audit", "partition"},
+    "jobs": set(),
     "programs": {"jax", "torch"},
 }
 TREES = {

@@ -48,7 +48,9 @@ def test_the_findings_page_has_exactly_the_codes_in_the_source():
     assert [code for code in documented if f'"{code}"' not in source] == []
 
 
-@pytest.mark.parametrize("name", ["", ".axes", ".buckets", ".splits", ".programs", ".collectives"])
+@pytest.mark.parametrize(
+    "name", ["", ".axes", ".buckets", ".splits", ".programs", ".jobs", ".collectives"]
+)
 def test_the_api_page_has_every_public_name(name):
     page = (ROOT / "nbs/reference/api.md").read_text("utf-8")
     exported = importlib.import_module(f"shardviz{name}").__all__

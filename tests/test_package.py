@@ -10,7 +10,7 @@ import pytest
 import shardviz as sv
 
 PACKAGES = ["shardviz"] + [
-    f"shardviz.{name}" for name in ("axes", "buckets", "collectives", "programs", "splits")
+    f"shardviz.{name}" for name in ("axes", "buckets", "collectives", "jobs", "programs", "splits")
 ]
 
 

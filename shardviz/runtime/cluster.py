@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pkgutil
 import threading
 import time
 import weakref
@@ -151,6 +152,23 @@ class Cluster:
         if not isinstance(items, Iterable):
             raise InputError(f"map got {items!r} as items. Give a list with one for each rank.")
         return self._call(fn, items, ())
+
+    def profile(
+        self,
+        step: Callable[..., Any],
+        /,
+        *args: Any,
+        steps: int = 5,
+        folder: str | os.PathLike[str] | None = None,
+        hardware: Any = None,
+    ) -> Any:
+        """Profile `step(*args)` on every rank, and return the report of `sv.jobs.profile`.
+
+        It is called once to warm up, and then `steps` times. `folder` keeps the traces.
+        """
+        # Named in text, since subjects build on this layer.
+        profile = pkgutil.resolve_name("shardviz.jobs.analysis:profile_step")
+        return profile(self, step, args, steps=steps, folder=folder, hardware=hardware)
 
     def send(self, /, **values: Any) -> None:
         """Set variables of `%%ranks` cells: the same on every rank, or by rank from a `PerRank`.

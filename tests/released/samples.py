@@ -1,14 +1,19 @@
 """One of everything that the public calls return, made with public calls alone."""
 
+import tempfile
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 
 import shardviz as sv
+from tests.jobs.dumps import Job
+from tests.jobs.traces import write_run
 from tests.references import require
 
 
 def samples():
-    for subject in (_axes, _buckets, _splits, _programs, _ranks):
+    for subject in (_axes, _buckets, _splits, _programs, _jobs, _ranks):
         yield from subject()
 
 
@@ -72,6 +77,14 @@ def _programs():
     mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     x = jax.ShapeDtypeStruct((4, 4), "float32", sharding=jax.NamedSharding(mesh, jax.P("x")))
     yield "from_jax()", sv.programs.from_jax(lambda x: x.T @ x, x, compiled=True)
+
+
+def _jobs():
+    with tempfile.TemporaryDirectory() as folder:
+        yield "hang()", sv.jobs.hang(Job(2, 2, 2).hung("host", [5], 12).write(Path(folder, "a")))
+        run = write_run(Path(folder, "b"), 4, slow=lambda rank, step: 4000 * (rank == 2))
+        yield "profile()", (profile := sv.jobs.profile(run, hardware="h100"))
+        yield "profile.compare()", profile.compare(profile)
 
 
 def _ranks():

@@ -39,6 +39,8 @@ MODULES = (
     "shardviz.axes.on_rank",
     "shardviz.buckets.on_rank",
     "shardviz.splits.on_rank",
+    "shardviz.jobs.on_rank.dumps",
+    "shardviz.jobs.on_rank.recording",
 )
 KERNELS = ("shardviz.buckets.on_rank.engines", "shardviz.splits.kernels.cpu")
 

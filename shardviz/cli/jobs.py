@@ -1,0 +1,76 @@
+"""`shardviz hang` and `shardviz profile`."""
+
+from typing import Any
+
+import click
+
+import shardviz as sv
+from shardviz.cli import options
+from shardviz.cli.output import Output, with_output
+
+HANG_EXAMPLES = """\b
+Examples:
+  shardviz hang dumps/ --html hang.html
+  shardviz hang '/tmp/nccl_trace_rank_*' --fail-on error
+
+\b
+To get such files, start the job with:
+  TORCH_FR_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1 TORCH_FR_DUMP_TEMP_FILE=dumps/rank_
+"""
+PROFILE_EXAMPLES = """\b
+Examples:
+  shardviz profile traces/ --hardware h100 --html profile.html
+  shardviz profile monday/ tuesday/ --compare
+"""
+
+_shared = options.options(
+    click.argument("paths", nargs=-1, required=True, type=options.INPUT),
+    click.option(
+        "--ranks", type=int, metavar="N", help="Read on N local ranks.  [default: by size]"
+    ),
+    click.option("--world-size", type=int, metavar="N", help="The job's, if its files lack it."),
+)
+
+
+def _members(context: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> Any:
+    try:
+        pairs = (text.rsplit("=", 1) for text in texts)
+        return {name: [*map(int, ranks.split(","))] for name, ranks in pairs}
+    except ValueError:
+        raise click.BadParameter("Write a group's name and its ranks, such as 1=0,2.") from None
+
+
+@click.command("hang", epilog=HANG_EXAMPLES, short_help="Which rank hung a job, from its dumps.")
+@_shared
+@click.option(
+    "--group",
+    "groups",
+    multiple=True,
+    callback=_members,
+    metavar="NAME=R,R,...",
+    help="A group's ranks, which gloo's dumps lack. Repeatable.",
+)
+@with_output()
+def hang(output: Output, paths: tuple[str, ...], **given: Any) -> None:
+    """Name the ranks that hung a job, the cause, and who waits for whom.
+
+    PATHS are the flight-recorder dumps of one run: files, folders or globs.
+    """
+    output.deliver([sv.jobs.hang(paths, **options.stated(given))])
+
+
+@click.command("profile", epilog=PROFILE_EXAMPLES, short_help="Which rank slows a job down.")
+@_shared
+@click.option("--hardware", metavar="NAME", help="Compare bus bandwidth with a preset's: h100.")
+@click.option("--compare", is_flag=True, help="Print what changes between two runs' folders.")
+@with_output()
+def profile(output: Output, paths: tuple[str, ...], compare: bool, **given: Any) -> None:
+    """Name the rank that the others wait for, what that costs, and why it is late.
+
+    PATHS are torch.profiler's traces of one run: files, folders or globs.
+    """
+
+    def analyze(path: Any) -> sv.Report:
+        return sv.jobs.profile(path, **options.stated(given))
+
+    output.deliver(options.compared(analyze, paths, True) if compare else [analyze(paths)])

@@ -1,0 +1,149 @@
+"""What the names in a job's files mean: of the files themselves, of ops, and of stack frames."""
+
+import functools
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+
+from shardviz.comm.kinds import Kind
+from shardviz.text import listed, name_ranks, shorten
+
+LARGEST_RANK = 2**17 - 1
+LONGEST_NAME = 200
+
+_NUMBER = re.compile(r"[0-9]+")
+_AFTER_RANK = re.compile(r"(?<!local)(?<!local[_-])(?<!node[_-])rank[_=. -]?$", re.IGNORECASE)
+# The first that a name holds, with its underscores dropped, is its kind.
+_KINDS = {
+    "barrier": Kind.BARRIER,
+    "allreduce": Kind.ALL_REDUCE,
+    "allgather": Kind.ALL_GATHER,
+    "reducescatter": Kind.REDUCE_SCATTER,
+    "alltoall": Kind.ALL_TO_ALL,
+    "broadcast": Kind.BROADCAST,
+    "scatter": Kind.SCATTER,
+    "gather": Kind.GATHER,
+    "reduce": Kind.REDUCE,
+    "send": Kind.SEND,
+    "recv": Kind.RECV,
+}
+# No member can finish one of these before every member has begun it.
+SYNCHRONIZING = frozenset(
+    {Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL, Kind.BARRIER}
+)
+MESSAGES = frozenset({Kind.SEND, Kind.RECV})
+
+_FRAMEWORKS = frozenset({"torch", "shardviz", "IPython", "ipykernel", "numpy"})
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_STANDARD = re.compile(r"[/\\]lib[/\\]python3[.\d]*[/\\]")
+_IN_FRAMEWORK = re.compile(r"[/\\](torch[/\\]|shardviz[/\\](runtime|jobs|collectives)[/\\])")
+_CELL = re.compile(r"(^|ipykernel_\d+[/\\])\d+\.py$|^<ipython-input")
+
+
+def ranks_in_names(paths: Sequence[str]) -> list[int | None]:
+    """Each file's rank: the number after "rank", or else the one that tells the files apart.
+
+    >>> ranks_in_names(["a/_dump_5", "a/trace_rank_node07_40", "a/rank-3.1718.pt.trace.json.gz"])
+    [5, 40, 3]
+    >>> ranks_in_names(["run2/0/dump.v2", "run2/1/dump.v2", "notes"])
+    [0, 1, None]
+    """
+    alike = defaultdict(list)
+    for path in dict.fromkeys(paths):
+        alike[tuple(_NUMBER.split(path))].append(path)
+    ranks: dict[str, int | None] = {}
+    for words, members in alike.items():
+        numbers = [[int(digits[-18:]) for digits in _NUMBER.findall(path)] for path in members]
+        at = _rank_position(words, [*zip(*numbers, strict=True)])
+        for path, own in zip(members, numbers, strict=True):
+            ranks[path] = None if at is None else own[at]
+    return [ranks[path] for path in paths]
+
+
+def _rank_position(words: Sequence[str], columns: Sequence[Sequence[int]]) -> int | None:
+    def is_near(at: int, folders: int) -> bool:
+        return len(PurePath("0".join(["", *words[at + 1 :]])).parts) <= 1 + folders
+
+    possible = [at for at, column in enumerate(columns) if max(column) <= LARGEST_RANK]
+    varying = [at for at in possible if len(set(columns[at])) > 1]
+    named = [
+        at for at in possible if _AFTER_RANK.search(words[at]) and (at in varying or is_near(at, 1))
+    ]
+    if named:
+        return named[-1]
+    if varying:
+        return max(varying, key=lambda at: (len(set(columns[at])), at))
+    return next((at for at in reversed(possible) if is_near(at, 0)), None)
+
+
+@functools.lru_cache(4096)
+def kind_of(name: str) -> str:
+    """The kind of collective that torch or NCCL names so; an unknown one keeps its name.
+
+    >>> kind_of("nccl:_all_gather_base"), kind_of("ncclDevKernel_AllReduce_Sum"), kind_of("a:split")
+    ('all_gather', 'all_reduce', 'split')
+    """
+    op = name.partition("(")[0].rpartition(":")[2].partition(" ")[0]
+    letters = op.lower().replace("_", "")
+    return next((str(kind) for word, kind in _KINDS.items() if word in letters), clipped(op))
+
+
+def clipped(name: object) -> str:
+    """A name from a file, as text of a bounded length that any format can hold."""
+    text = name if isinstance(name, str) else str(name) if isinstance(name, int) else "?"
+    return sys.intern(shorten(text, LONGEST_NAME).encode(errors="backslashreplace").decode())
+
+
+def some_ranks(ranks: Iterable[int], width: int = 40) -> str:
+    """
+    >>> some_ranks([0, 1, 2, 7]), some_ranks(range(0, 4096, 8))
+    ('ranks 0-2, 7', 'ranks 0, 8, 16, 24 and 508 more')
+    """
+    ordered = sorted(ranks)
+    words = name_ranks(ordered)
+    return words if len(words) <= width else f"ranks {listed(ordered, width // 10)}"
+
+
+def group_label(name: str, description: str) -> str:
+    """
+    >>> group_label("0", "default_pg"), group_label("7", "undefined")
+    ('default_pg (0)', 'group 7')
+    """
+    return f"{description} ({name})" if is_described(description) else f"group {name}"
+
+
+def is_described(description: str) -> bool:
+    return description not in ("", "undefined")
+
+
+@functools.lru_cache(4096)
+def is_framework(file: str) -> bool:
+    """Whether a file of another machine is Python's, torch's or ours, judged by its path alone.
+
+    The profiler writes paths without their entry of `sys.path`.
+    """
+    if not (file.endswith(".py") or file.startswith(("<ipython", "<%%", "<cell"))):
+        return True
+    first = file.replace("\\", "/").partition("/")[0].removesuffix(".py")
+    if first in _FRAMEWORKS or first in sys.stdlib_module_names or _IN_FRAMEWORK.search(file):
+        return True
+    return bool(_STANDARD.search(file)) and not _INSTALLED.search(file)
+
+
+def place(file: str, line: int) -> str:
+    """
+    >>> place("/src/train.py", 42), place("/tmp/ipykernel_71/3517.py", 7)
+    ('train.py:42', 'line 7 of a cell')
+    """
+    if _CELL.search(file) or file.startswith("<"):
+        return f"line {line} of a cell"
+    return clipped(f"{PurePath(file).name}:{line}")
+
+
+def user_place(frames: Iterable[tuple[str, int]]) -> str:
+    """The innermost frame of the user's own code, or else of a library other than torch."""
+    outside = [frame for frame in frames if not is_framework(frame[0])]
+    own = [frame for frame in outside if not _INSTALLED.search(frame[0])]
+    return place(*(own or outside)[0]) if outside else ""

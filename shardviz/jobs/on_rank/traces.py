@@ -1,0 +1,282 @@
+"""Reducing a profiler trace to its steps, its collectives, and what took its time."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from shardviz.comm.group import Group
+from shardviz.jobs.model.intervals import Intervals
+from shardviz.jobs.model.names import LARGEST_RANK, clipped, kind_of
+from shardviz.jobs.model.timeline import (
+    PIECES,
+    CommEvents,
+    CommLabel,
+    TracedActivity,
+    TracedGroup,
+    TraceSummary,
+)
+from shardviz.jobs.on_rank.events import ChromeEvent, EventTable, TraceEvents, read_events, role_of
+from shardviz.jobs.on_rank.files import Unreadable
+from shardviz.jobs.on_rank.host import BACKEND_EVENT, Host, Sample
+
+MOST_ACTIVITIES = 200  # kept of each trace
+MOST_STEPS = 10_000
+
+_COMM_KERNEL = re.compile(r"(void )?([nr]ccl|msccl)")
+_COPY = re.compile(r"Memcpy|Memset|dma")
+_HOST_COMM = re.compile(r"(gloo|mpi|ucc):(?!:)")
+_CALL = re.compile(r"c10d::")
+_COMM_OP = re.compile(r"_?c10d\w*::|record_param_comms")
+_METADATA = re.compile(r"record_param_comms")
+# By ATen's name of a dtype, or C++'s, in lower case.
+_ITEM_BYTES = {
+    **dict.fromkeys(("double", "long", "long int", "complexfloat"), 8),
+    **dict.fromkeys(("float", "int"), 4),
+    **dict.fromkeys(("half", "bfloat16", "short", "short int"), 2),
+    **dict.fromkeys(("byte", "char", "bool", "signed char", "unsigned char", "float8"), 1),
+}
+
+
+class _Launch(NamedTuple):
+    """When and on which thread the host asked for each event; for an unknown one, its own start."""
+
+    times: np.ndarray
+    threads: list[int | str]
+
+    def where(self, flags: np.ndarray) -> "_Launch":
+        return _Launch(self.times[flags], [self.threads[at] for at in np.flatnonzero(flags)])
+
+
+def read_trace(path: str, samples: Sequence[Sample] = ()) -> TraceSummary:
+    trace = read_events(path)
+    if len(trace.steps) > MOST_STEPS:
+        raise Unreadable(f"holds over {MOST_STEPS:,} steps, the limit")
+    host = Host(trace, samples)
+    on_gpu = len(trace.device) > 0
+    work = _DeviceWork(trace) if on_gpu else _HostWork(trace)
+    comm = Intervals.of(work.comm.start, work.comm.end)
+    exposed, busy = comm - work.compute, comm | work.compute
+    parts = [work.compute, comm, exposed, work.copies - busy]
+    spent = [np.diff(part.before(work.bounds)) for part in parts]
+    step = np.diff(work.bounds)
+    idle = (step - spent[0] - spent[2] - spent[3]).clip(0)
+
+    # On a GPU the host's time matters only while the device waits for it.
+    bounds = np.append(min(work.bounds[0], 0), work.bounds[1:])
+    counted = Intervals.of(bounds[:1], bounds[-1:]) - (busy | work.copies if on_gpu else exposed)
+    kernels, kernel_seconds = work.kernels(host)
+    activities, lines = [*host.activities, *kernels], host.lines() + [k.function for k in kernels]
+    seconds = np.vstack([host.seconds(counted, bounds), kernel_seconds])
+    kept = np.argsort(-seconds.sum(axis=1), kind="stable")[:MOST_ACTIVITIES].tolist()
+
+    numbers = np.array(trace.step_numbers or [0])
+    groups = _groups(trace.info)
+    rank = trace.info.get("rank")
+    return TraceSummary(
+        rank=None if rank is None or int(rank) < 0 else _bounded(rank, LARGEST_RANK),
+        world_size=_bounded(max(int(trace.info.get("world_size") or 0), 0), LARGEST_RANK + 1),
+        on_gpu=on_gpu,
+        has_steps=bool(trace.step_numbers),
+        has_stacks=any(activity.function for activity in host.activities),
+        groups=[*groups.values()],
+        epoch_us=trace.epoch_us,
+        steps=numbers,
+        times=np.column_stack([step, *spent, idle]) / 1e6,
+        comm=_comm_events(trace, work, host, groups, exposed, numbers),
+        activities=[activities[at] for at in kept],
+        activity_lines=[lines[at] for at in kept],
+        activity_seconds=seconds[kept].astype(np.float32),
+    )
+
+
+def _bounded(value: Any, most: int) -> int:
+    if not 0 <= int(value) <= most:
+        raise Unreadable(f"names a rank outside 0 to {LARGEST_RANK:,}, the limit")
+    return int(value)
+
+
+def _step_at(trace: TraceEvents, times: np.ndarray) -> np.ndarray:
+    return (trace.steps.start.searchsorted(times, "right") - 1).clip(0)
+
+
+class _DeviceWork:
+    """A GPU's kernels and copies. A step ends when the last of those that it launched does."""
+
+    def __init__(self, trace: TraceEvents) -> None:
+        device, launches = trace.device, trace.launches
+        by_id = {one: at for at, one in enumerate(launches.correlations()) if one >= 0}
+        found = [by_id.get(one, -1) for one in device.correlations()]
+        launch = _Launch(
+            np.where(np.array(found) < 0, device.start, np.append(launches.start, 0)[found]),
+            [launches.events[at].tid if at >= 0 else "" for at in found],
+        )
+        steps = _step_at(trace, launch.times)
+        ends = np.full(max(len(trace.steps), 1), device.start[0])
+        np.maximum.at(ends, steps, device.end)
+        self.bounds = np.append(device.start[0], np.maximum.accumulate(ends))
+        is_comm, is_copy = device.named(_COMM_KERNEL), device.named(_COPY)
+        is_compute = ~is_comm & ~is_copy
+        self.compute = Intervals.of(device.start[is_compute], device.end[is_compute])
+        self.copies = Intervals.of(device.start[is_copy], device.end[is_copy])
+        self.comm, self.comm_launch = device.where(is_comm), launch.where(is_comm)
+        if not len(self.comm):
+            self.comm, self.comm_launch = _host_comm(trace)
+        self._rest = device.where(~is_comm), launch.where(~is_comm), steps[~is_comm]
+
+    def kernels(self, host: Host) -> tuple[list[TracedActivity], np.ndarray]:
+        table, launch, steps = self._rest
+        indices: dict[str, int] = {}
+        named = np.array([indices.setdefault(one.name, len(indices)) for one in table.events], int)
+        seconds = np.zeros((len(indices), len(self.bounds) - 1))
+        np.add.at(seconds, (named, steps), (table.end - table.start) / 1e6)
+        longest = np.zeros(len(indices), int)
+        order = np.argsort(table.end - table.start)
+        longest[named[order]] = order
+        functions = (host.function_at(launch.threads[at], launch.times[at]) for at in longest)
+        names = (clipped(name.removeprefix("void ")) for name in indices)
+        return [
+            TracedActivity("kernel", *pair) for pair in zip(names, functions, strict=True)
+        ], seconds
+
+
+class _HostWork:
+    """With no GPU, compute is the time in ops, apart from those that hold a collective."""
+
+    def __init__(self, trace: TraceEvents) -> None:
+        host, steps = trace.host, trace.steps
+        self.comm, self.comm_launch = _host_comm(trace)
+        ops = host.where([role_of(event) == "op" for event in host.events])
+        is_call = ops.named(_COMM_OP) | ops.named(BACKEND_EVENT)
+        threads = np.array([str(event.tid) for event in ops.events])
+        is_compute = ~is_call
+        for thread in set(threads[is_call].tolist()):
+            own = threads == thread
+            calls = ops.start[own & is_call]
+            holds_call = calls.searchsorted(ops.end[own]) > calls.searchsorted(ops.start[own])
+            is_compute[own] &= ~holds_call
+        self.compute = Intervals.of(ops.start[is_compute], ops.end[is_compute])
+        self.copies = Intervals.of([], [])
+        ends = steps.end if len(steps) else host.end[[role_of(e) != "python" for e in host.events]]
+        self.bounds = np.append(steps.start if len(steps) else 0, ends.max())
+
+    def kernels(self, host: Host) -> tuple[list[TracedActivity], np.ndarray]:
+        return [], np.zeros((0, len(self.bounds) - 1))
+
+
+def _host_comm(trace: TraceEvents) -> tuple[EventTable, _Launch]:
+    """gloo's collectives run on its own threads, and nothing links them to their calls."""
+    comm = trace.host.where(trace.host.named(_HOST_COMM))
+    calls = trace.host.where(trace.host.named(_CALL))
+    if not len(calls):
+        return comm, _Launch(comm.start, [""] * len(comm))
+    latest = (calls.start.searchsorted(comm.start, "right") - 1).clip(0)
+    call = np.minimum(latest, np.arange(len(comm))) if len(calls) == len(comm) else latest
+    return comm, _Launch(calls.start[call], [calls.events[at].tid for at in call])
+
+
+def _groups(info: dict[str, Any]) -> dict[str, TracedGroup]:
+    config = info.get("pg_config")
+    groups = {}
+    for one in config if isinstance(config, list) else ():
+        size = int(one.get("pg_size") or 0)
+        ranks = [_bounded(rank, LARGEST_RANK) for rank in one.get("ranks") or ()]
+        if not ranks and size == info.get("world_size"):  # the world's own are not always listed
+            ranks = [*range(_bounded(size, LARGEST_RANK + 1))]
+        name, description = clipped(one.get("pg_name", "")), clipped(one.get("pg_desc") or "")
+        groups[name] = TracedGroup(name, description, Group(ranks).members, size or len(ranks))
+    return groups
+
+
+class _Enclosing:
+    """Finds the arguments of the event, among some, that a launch was made in."""
+
+    def __init__(self, table: EventTable) -> None:
+        by_thread = defaultdict(list)
+        for at, event in enumerate(table.events):
+            by_thread[event.tid].append(at)
+        self._tables = {tid: table.take(own) for tid, own in by_thread.items()}
+
+    def event(self, tid: int | str, time: float) -> ChromeEvent | None:
+        table = self._tables.get(tid)
+        at = int(table.start.searchsorted(time, "right")) - 1 if table else -1
+        return table.events[at] if table and at >= 0 and time <= table.end[at] else None
+
+
+def _comm_events(
+    trace: TraceEvents,
+    work: _DeviceWork | _HostWork,
+    host: Host,
+    groups: dict[str, TracedGroup],
+    exposed: Intervals,
+    numbers: np.ndarray,
+) -> CommEvents:
+    comm, launch = work.comm, work.comm_launch
+    # Older kernels carry nothing, but the host's events around their launches may.
+    calls = _Enclosing(trace.host.where(trace.host.named(BACKEND_EVENT)))
+    records = _Enclosing(trace.host.where(trace.host.named(_METADATA)))
+    labels: dict[CommLabel, int] = {}
+    rows = []
+    for event, tid, time in zip(comm.events, launch.threads, launch.times.tolist(), strict=True):
+        is_kernel = role_of(event) == "device"
+        call, record = (one.event(tid, time) if is_kernel else None for one in (calls, records))
+        args: dict[str, Any] = {}
+        for one in filter(None, (record, call, event)):
+            args |= msgspec.json.decode(one.args)
+        kind = kind_of(clipped(args.get("Collective name") or (call or event).name))
+        if kind in ("coalesced", "wait"):
+            kind = kind_of(event.name)
+        label = CommLabel(kind, _group(args, groups), host.function_at(tid, time))
+        sequence = int(args.get("Seq", -1))
+        rows.append((labels.setdefault(label, len(labels)), sequence, _bytes(args)))
+    label_index, sequences, sizes = np.array(rows, float).reshape(-1, 3).T
+    cuts = comm.start[:, None] + np.outer(comm.end - comm.start, np.linspace(0, 1, PIECES + 1))
+    before = exposed.before(cuts) / 1e6
+    return CommEvents(
+        labels=[*labels],
+        label=label_index.astype(np.int32),
+        step=numbers[_step_at(trace, launch.times)],
+        sequence=sequences.clip(-1, 2**53).astype(np.int64),
+        bytes=sizes.copy(),
+        start=comm.start / 1e6,
+        end=comm.end / 1e6,
+        exposed_before=before[:, 0].copy(),
+        exposed=(before[:, 1:] - before[:, :1]).astype(np.float32),
+    )
+
+
+def _group(args: dict[str, Any], groups: dict[str, TracedGroup]) -> TracedGroup | None:
+    if "Process Group Name" not in args:
+        return None
+    name = clipped(args["Process Group Name"])
+    if name not in groups:
+        # The list of a large group has "..." in its middle.
+        listed = [*map(int, re.findall(r"\d{1,6}", str(args.get("Process Group Ranks", ""))))]
+        size = _bounded(args.get("Group size") or len(listed), LARGEST_RANK + 1)
+        if len(listed) < size and len(listed) > 1 and listed[1] > listed[0]:
+            listed = [*range(listed[0], listed[-1] + 1, listed[1] - listed[0])]
+        members = Group(listed if len(listed) == size else ()).members
+        description = clipped(args.get("Process Group Description") or "")
+        groups[name] = TracedGroup(name, description, members, size)
+    return groups[name]
+
+
+def _bytes(args: dict[str, Any]) -> float:
+    if "In msg nelems" in args:
+        elements = max(float(args["In msg nelems"]), float(args.get("Out msg nelems", 0)))
+        return elements * _item_bytes(args.get("dtype"))
+    tensors = [*zip(args.get("Input Dims") or (), args.get("Input type") or (), strict=False)]
+    sizes = [
+        math.prod(dims, start=1.0) * _item_bytes(dtype)
+        for dims, dtype in tensors
+        if all(isinstance(dim, int) for dim in dims)
+    ]
+    return sum(sizes) if sizes else math.nan
+
+
+def _item_bytes(dtype: Any) -> float:
+    return _ITEM_BYTES.get(str(dtype).removeprefix("c10::").lower().partition("_")[0], math.nan)

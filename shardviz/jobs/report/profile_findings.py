@@ -1,0 +1,193 @@
+"""A profile in words: its headline, who is late and why, and what the traces leave open."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from shardviz.jobs.model.names import some_ranks
+from shardviz.jobs.report.facts import ProfileFacts
+from shardviz.jobs.report.files import left_out_findings
+from shardviz.report import Finding
+from shardviz.text import byte_size, counted, duration, listed, shorten
+
+Frames = Mapping[str, pd.DataFrame]
+MOST_NAMED = 3
+NOTABLE_SHARE = 0.25  # of a step
+SLOW_SHARE = 0.5  # of the hardware's bandwidth
+
+_FIXES = {
+    "kernel": "If its inputs are no larger, check that GPU's clocks and temperature.",
+    "op": "Even out that work among the ranks, or check what else runs on its host.",
+    "python": "Even out that work among the ranks, or move it off the training thread.",
+    "gap": "Check its data loader, its garbage collector, and what else runs on its host.",
+}
+
+
+def rate(bytes_per_second: float) -> str:
+    return f"{byte_size(bytes_per_second)}/s"
+
+
+def _cost(facts: ProfileFacts) -> str:
+    share = facts.cost_seconds / facts.step_seconds
+    return f"{duration(facts.cost_seconds)} of a {duration(facts.step_seconds)} step ({share:.0%})"
+
+
+def profile_headline(facts: ProfileFacts, frames: Frames) -> str:
+    traced = len(frames["ranks"])
+    among = f" among the {traced:,} traced ranks" if facts.missing else ""
+    if facts.stragglers:
+        who = some_ranks(facts.stragglers).capitalize()
+        pattern = facts.pattern if len(facts.steps) > 1 else ""
+        if len(facts.stragglers) > 1:
+            return f"{who} are {f'{pattern} stragglers'.strip()}{among}: they cost {_cost(facts)}"
+        noun = f"{'an' if pattern == 'intermittent' else 'a'} {f'{pattern} straggler'.strip()}"
+        return f"{who} is {noun}{among}: it costs {_cost(facts)}"
+    if facts.pattern == "moving":
+        return f"The straggler moves from rank to rank{among}, and costs {_cost(facts)}"
+    shares = _shares(frames["steps"])
+    step = f"{shares['compute']:.0%} of a {duration(facts.step_seconds)} step is compute"
+    if traced == 1:
+        return f"One trace cannot show a straggler; {step}"
+    if 2 * facts.matched_events < max(facts.events, 1):
+        why = "few of their collectives match" if facts.events else "they hold no collectives"
+        return f"The traces cannot show a straggler, since {why}; {step}"
+    return f"No straggler{among}; {step}"
+
+
+def _shares(steps: pd.DataFrame) -> dict[str, float]:
+    whole = steps["step_seconds"].sum() or 1.0
+    parts = ("compute", "exposed", "waiting", "idle")
+    return {part: steps[f"{part}_seconds"].sum() / whole for part in parts}
+
+
+def profile_findings(facts: ProfileFacts, frames: Frames) -> Iterator[Finding]:
+    yield from _late_ranks(facts, frames)
+    yield from _lost_time(facts, frames)
+    yield from left_out_findings(frames["left_out"])
+    yield from _assumptions(facts)
+
+
+def activity_in_words(reason: Mapping[str, Any]) -> str:
+    name = shorten(reason["name"], 70)
+    words = f"the kernel {name}" if reason["kind"] == "kernel" else name
+    return f"{words} at {reason['where']}" if reason["where"] else words
+
+
+def _why(rank: int, reasons: pd.DataFrame) -> str:
+    own = reasons[reasons["rank"] == rank].head(2).to_dict("records")
+    if not own:
+        return "No kernel, op or gap takes it longer than its peers."
+    spent = (
+        f"{duration(one['seconds'])} in {activity_in_words(one)} "
+        f"(its peers {duration(one['peer_seconds'])})"
+        for one in own
+    )
+    return f"In such a step it spends {', and '.join(spent)}. {_FIXES[own[0]['kind']]}"
+
+
+def _late_ranks(facts: ProfileFacts, frames: Frames) -> Iterator[Finding]:
+    late = frames["steps"][frames["steps"]["is_late"]]
+
+    def described(rank: int) -> str:
+        own = late[late["rank"] == rank]
+        when = f"{len(own):,} of {counted(len(facts.steps), 'step')}"
+        delay = duration(own["caused_seconds"].mean())
+        return (
+            f"Rank {rank} holds its peers up by {delay} in {when}. {_why(rank, frames['reasons'])}"
+        )
+
+    for at, rank in enumerate(facts.stragglers[:MOST_NAMED], start=1):
+        rest = facts.stragglers[at:] if at == MOST_NAMED else []
+        more = f" For {some_ranks(rest)}, see report.steps and report.reasons." if rest else ""
+        yield Finding("straggler", "warning", described(rank) + more)
+    if facts.pattern == "moving":
+        yield Finding(
+            "moving-straggler",
+            "warning",
+            f"Different ranks are late in different steps ({some_ranks(facts.late_ranks)}), which "
+            "points to uneven batches or garbage collection, and not to one machine. "
+            + described(facts.late_ranks[0]),
+        )
+    elif facts.pattern == "once":
+        yield Finding(
+            "late-once",
+            "info",
+            f"{described(facts.late_ranks[0])} Profile more steps to see whether it recurs.",
+        )
+
+
+def _lost_time(facts: ProfileFacts, frames: Frames) -> Iterator[Finding]:
+    shares = _shares(frames["steps"])
+    if (moving := shares["exposed"] - shares["waiting"]) >= NOTABLE_SHARE and facts.on_gpu:
+        unseen = " That includes any wait for a rank with no trace." * bool(facts.missing)
+        yield Finding(
+            "communication-exposed",
+            "info",
+            f"{moving:.0%} of a step is communication with no compute beside it.{unseen} Overlap "
+            "it with compute, or move fewer bytes.",
+        )
+    if shares["idle"] >= NOTABLE_SHARE and facts.on_gpu:
+        yield Finding(
+            "device-idle",
+            "info",
+            f"The GPUs are idle for {shares['idle']:.0%} of a step. See report.activities for "
+            "what the host does meanwhile.",
+        )
+    rates = frames["bandwidth"]
+    is_slow = rates["bus_bandwidth"] < SLOW_SHARE * rates["hardware_bandwidth"]
+    slow = rates[is_slow & ~rates["is_lower_bound"]].to_dict("records")
+    if slow:
+        words = (
+            f"{one['op']} in {one['group']} attains {rate(one['bus_bandwidth'])} of an estimated "
+            f"{rate(one['hardware_bandwidth'])}"
+            for one in slow
+        )
+        yield Finding(
+            "low-bandwidth",
+            "warning",
+            f"On {facts.hardware}, {listed(words, MOST_NAMED)}. Check those links with nccl-tests.",
+        )
+
+
+def _assumptions(facts: ProfileFacts) -> Iterator[Finding]:
+    if facts.missing:
+        yield Finding(
+            "files-missing",
+            "warning",
+            f"There is no trace of {some_ranks(facts.missing)}. A straggler there would go "
+            "unseen, and the wait for it would count as communication.",
+        )
+    if 0 < facts.matched_events < 0.9 * facts.events or facts.guessed_groups:
+        guess = ""
+        if facts.guessed_groups:
+            guess = (
+                "The traces name no group for their collectives, so it is told from their times. "
+            )
+        yield Finding(
+            "collectives-unmatched",
+            "info",
+            f"{guess}{facts.matched_events:,} of {counted(facts.events, 'collective')} were found "
+            "in a peer's trace too. Only those count towards lateness and waiting.",
+        )
+    if facts.messages and facts.matched_events:
+        yield Finding(
+            "messages-unmatched",
+            "info",
+            f"{facts.messages:,} sends and receives are not paired, so a wait in one counts as "
+            "communication, and a pipeline stage that is slow as a whole is not named.",
+        )
+    if not facts.has_steps:
+        yield Finding(
+            "no-steps",
+            "info",
+            "A trace marks no steps, so all of it counts as one. Give the profiler a schedule, and "
+            "call its step() after each.",
+        )
+    if facts.late_ranks and not facts.has_stacks:
+        yield Finding(
+            "no-stacks",
+            "info",
+            "The traces hold no stacks, so no source line can be named. Profile with "
+            "with_stack=True.",
+        )

@@ -1,0 +1,251 @@
+"""The view of a profile."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from shardviz.display import (
+    Axis,
+    Band,
+    Block,
+    Choice,
+    Control,
+    Heatmap,
+    Mark,
+    Panel,
+    Pick,
+    Section,
+    State,
+    View,
+    markup,
+    palette,
+    rank_bars,
+)
+from shardviz.jobs.model.names import some_ranks
+from shardviz.jobs.report import ProfileReport
+from shardviz.jobs.report.comparison import step_parts
+from shardviz.jobs.report.profile_findings import activity_in_words, rate
+from shardviz.text import byte_size, duration, shorten
+
+ALL = "all"
+MOST_BARS = 48
+MOST_ROWS = 32
+MOST_COLUMNS = 96
+MOST_OPTIONS = 100
+COLOURS = {
+    "compute": palette.BLUE,
+    "communication": palette.GREEN,
+    "waiting": palette.ORANGE,
+    "copies": palette.PINK,
+    "idle": palette.MUTED,
+}
+
+
+class ProfileView(View[ProfileReport]):
+    title = "Profile"
+
+    def controls(self, state: State) -> Sequence[Control]:
+        controls = []
+        for name, values in (("step", self._steps), ("group", self._groups)):
+            if len(values) > 1:
+                options = {ALL: ALL, **{str(one): one for one in values}}
+                controls.append(Choice(name, name, ALL, options))
+        return controls
+
+    def blocks(self, state: State) -> Sequence[Block]:
+        step, group, rank = state.get("step", ALL), state.get("group", ALL), state["rank"]
+        return [
+            self._step_bars(step, rank),
+            *self._lateness(step, group, rank),
+            *self._reasons(rank),
+            *self._bandwidth(group),
+            self._one_rank(rank, step),
+        ]
+
+    def card(self) -> Sequence[Block]:
+        return [self._step_bars(ALL, None)]
+
+    def rank_page(self, rank: int) -> Sequence[Block]:
+        is_late = (self.report.reasons["rank"] == rank).any()
+        return [self._one_rank(rank, ALL), *(self._reasons(rank) if is_late else ())]
+
+    def notable_ranks(self) -> Sequence[int]:
+        return [*self.report.stragglers, *self.report.facts.late_ranks][:32]
+
+    @cached_property
+    def _steps(self) -> list[int]:
+        """Of very many, those with the longest delays."""
+        caused = self.report.steps.groupby("step")["caused_seconds"].max()
+        return sorted(caused.nlargest(MOST_OPTIONS).index.tolist())
+
+    @cached_property
+    def _groups(self) -> list[str]:
+        late = self.report.collectives.groupby("group")["late_seconds"].sum()
+        return late.nlargest(MOST_OPTIONS).index.tolist()
+
+    def _in_step(self, step: int | str) -> pd.DataFrame:
+        steps = self.report.steps
+        return steps if step == ALL else steps[steps["step"] == step]
+
+    def _step_bars(self, step: int | str, rank: int | None) -> Panel:
+        steps = self._in_step(step)
+        parts = step_parts(steps).groupby(steps["rank"]).mean()
+        parts = parts.loc[:, (parts.max() > 0) | (parts.columns == "compute")]
+        # A step is equally long on all ranks, so the tallest bar would tell nothing.
+        caused = steps.groupby("rank")["caused_seconds"].mean()
+        run = -(-len(parts) // MOST_BARS)
+        shown = np.array(caused.groupby(np.arange(len(caused)) // run).idxmax())
+        title = "Each rank's mean step" if step == ALL else f"Step {step} on each rank"
+        note = "Communication counts only where no compute runs beside it."
+        if run > 1:
+            note += (
+                f" Of each {run:,} neighbouring ranks, the one that delays others most is drawn."
+            )
+        is_traced = rank in parts.index
+        panel = rank_bars(
+            title,
+            {name: parts.loc[shown, name].to_numpy() for name in parts},
+            rank=int(parts.index.get_loc(rank)) // run if is_traced else None,
+            colours=COLOURS,
+            y=Axis(unit="seconds"),
+            mean=False,
+            note=note,
+        )
+
+        def of_real_ranks(mark: Mark) -> Mark:
+            if isinstance(mark, Band) or not getattr(mark, "hover", None):
+                return mark
+            hover = [
+                "\n".join([f"rank {one}", *(f"{n}: {duration(v)}" for n, v in row.items())])
+                for one, row in parts.loc[shown].iterrows()
+            ]
+            return replace(mark, hover=hover, pick=Pick("rank", shown))  # type: ignore[call-arg]
+
+        x = replace(panel.x, ticks=self._ticks(shown, 12), integer=False)
+        return replace(panel, marks=[*map(of_real_ranks, panel.marks)], x=x)
+
+    def _ticks(self, ranks: np.ndarray, most: int) -> dict[float, str]:
+        """Stragglers are always named, and marked; other ranks where there is room."""
+        every = -(-len(ranks) // most)
+        ticks: dict[float, str] = {}
+        marked = np.flatnonzero(np.isin(ranks, self.report.stragglers))
+        for at in [*marked.tolist(), *range(0, len(ranks), every)]:
+            if all(abs(at - other) >= every for other in ticks):
+                ticks[at] = f"▲ {ranks[at]}" if at in marked else str(ranks[at])
+        return dict(sorted(ticks.items()))
+
+    def _lateness(self, step: int | str, group: str, rank: int) -> list[Block]:
+        collectives, arrivals = self.report.collectives, self.report.lateness
+        is_chosen = np.ones(len(collectives), bool)
+        for name, value in (("step", step), ("group", group)):
+            if value != ALL:
+                is_chosen &= (collectives[name] == value).to_numpy(bool)
+        arrivals = arrivals[is_chosen[arrivals["collective"]]]
+        if arrivals.empty:
+            return []
+        which, late = arrivals["collective"].to_numpy(), arrivals["late_seconds"].to_numpy()
+        steps = collectives["step"].to_numpy()[which]
+        turns = arrivals["turn"].to_numpy()
+        places, column = np.unique(steps * (turns.max() + 1) + turns, return_inverse=True)
+        ranks, row = np.unique(arrivals["rank"], return_inverse=True)
+        down, across = -(-len(ranks) // MOST_ROWS), -(-len(places) // MOST_COLUMNS)
+        shape = -(-len(ranks) // down), -(-len(places) // across)
+        latest = pd.Series(late).groupby(row // down * shape[1] + column // across).idxmax()
+        values, hover = np.full(shape, np.nan), np.full(shape, "", object)
+        at = latest.to_numpy()
+        values.flat[latest.index] = late[at]
+        named = collectives.iloc[which[at]]
+        hover.flat[latest.index] = [
+            f"rank {one} is {duration(seconds)} after the first\n{op} in {shorten(name, 48)}"
+            for one, seconds, op, name in zip(
+                ranks[row[at]], late[at], named["op"], named["group"], strict=True
+            )
+        ]
+        # A row goes by the name of its latest rank.
+        totals = pd.Series(np.bincount(row, late))
+        shown = ranks[totals.groupby(totals.index // down).idxmax()]
+        marks: list[Mark] = [
+            Heatmap(
+                values,
+                x=np.arange(shape[1] + 1) - 0.5,
+                y=np.arange(shape[0] + 1) - 0.5,
+                colour=palette.ALERT,
+                unit="seconds",
+                hover=hover.tolist(),
+                pick=Pick("rank", shown),
+            )
+        ]
+        if rank in ranks:
+            chosen = int(ranks.searchsorted(rank)) // down
+            marks.append(Band(y=(chosen - 0.5, chosen + 0.5)))
+        numbers, firsts = np.unique(places // (turns.max() + 1), return_index=True)
+        starts = [*zip((firsts // across).tolist(), numbers.tolist(), strict=True)]
+        ticks: dict[float, str] = {at: f"step {n}" for at, n in starts[:: -(-len(starts) // 8)]}
+        note = "Darker is later, counted from the first member to arrive."
+        if down > 1 or across > 1:
+            note += f" A cell is the latest of {down:,} × {across:,} ranks and collectives."
+        if len(self.report.lateness) < self.report.facts.matched_events:
+            note += " Only the latest arrivals were kept."
+        x = Axis("collectives, in order", ticks=ticks, range=(-0.5, shape[1] - 0.5), grid=False)
+        rows = (-0.5, shape[0] - 0.5)
+        y = Axis("rank", ticks=self._ticks(shown, 16), range=rows, reverse=True, grid=False)
+        height = min(90 + 24 * shape[0], 380)
+        title = "How late each rank arrives at each collective"
+        return [Panel(title, marks, x=x, y=y, height=height, wide=True, note=note)]
+
+    def _reasons(self, rank: int) -> list[Block]:
+        reasons = self.report.reasons
+        if reasons.empty:
+            return []
+        shown = rank if (reasons["rank"] == rank).any() else reasons["rank"].iloc[0]
+        rows = [
+            [
+                activity_in_words(one),
+                *map(duration, (one["seconds"], one["peer_seconds"])),
+                markup.strong(f"+{duration(one['seconds'] - one['peer_seconds'])}"),
+            ]
+            for one in reasons[reasons["rank"] == shown].to_dict("records")
+        ]
+        table = markup.table(["in", f"rank {shown}", "its peers", "more"], rows, right=[1, 2, 3])
+        others = set(reasons["rank"]) - {shown}
+        note = "Time a step, in the steps in which it is late."
+        note += f" Also explained: {some_ranks(others)}." if others else ""
+        return [Section(f"Why rank {shown} is late", table, wide=True, note=note)]
+
+    def _bandwidth(self, group: str) -> list[Block]:
+        rates, hardware = self.report.bandwidth, self.report.facts.hardware
+        rates = rates if group == ALL else rates[rates["group"] == group]
+        if rates.empty:
+            return []
+        rows = [
+            [
+                *(one.op, one.group, one.calls, byte_size(one.bytes / one.calls)),
+                "≥ " * one.is_lower_bound + rate(one.bus_bandwidth),
+                *[rate(one.hardware_bandwidth) if one.hardware_bandwidth > 0 else None]
+                * bool(hardware),
+            ]
+            for one in rates.head(6).itertuples()
+        ]
+        header = ["op", "group", "calls", "mean size", "attained"]
+        header += [f"estimated for {hardware}"] * bool(hardware)
+        table = markup.table(header, rows, total=len(rates), right=[3, 4, 5])
+        note = "Of all steps, timed from the last member's arrival."
+        if rates["is_lower_bound"].any():
+            note += " ≥ marks a time that may include a wait for a rank with no trace."
+        return [Section("Bus bandwidth", table, wide=True, note=note)]
+
+    def _one_rank(self, rank: int, step: int | str) -> Section:
+        steps = self._in_step(step)
+        own = steps[steps["rank"] == rank]
+        if own.empty:
+            return Section(f"Rank {rank}", "There is no trace of it.", wide=True)
+        parts = step_parts(own).assign(**{"delays others": own["caused_seconds"]})
+        rows = [
+            [str(number), *map(duration, row)]
+            for number, row in zip(own["step"], parts.to_numpy().tolist(), strict=True)
+        ]
+        table = markup.table(["step", *parts], rows, most=6, right=range(1, 7))
+        return Section(f"The steps of rank {rank}", table, wide=True)

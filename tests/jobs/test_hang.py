@@ -1,0 +1,211 @@
+"""Faults planted in generated NCCL jobs are found, and no other rank is named."""
+
+import pickle
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import shardviz as sv
+from tests.jobs.dumps import Job
+
+each = settings(max_examples=25)
+shapes = st.tuples(st.integers(1, 3), st.integers(1, 3), st.sampled_from([2, 4]))
+recorders = st.fixed_dictionaries(
+    {"buffer": st.sampled_from([9, 14, 2000]), "only_active": st.booleans()}
+)
+
+
+def codes(report):
+    return [finding.code for finding in report.findings]
+
+
+def place(data, job, fits=lambda program, at: True):
+    """A rank, and one of its ops after the first step."""
+    rank = data.draw(st.integers(0, job.size - 1))
+    program = job.programs[rank]
+    places = [at for at in range(len(program) // 4, len(program) * 3 // 4) if fits(program, at)]
+    assume(places)
+    return rank, data.draw(st.sampled_from(places))
+
+
+def lead(data, job):
+    return data.draw(st.lists(st.integers(0, 7), min_size=job.size, max_size=job.size)).__getitem__
+
+
+@given(shapes, recorders, st.sampled_from(["host", "device", "died"]), st.data())
+@settings(max_examples=60)
+def test_a_stuck_or_dead_rank_is_named_alone(new_folder, shape, recorder, fault, data):
+    job = Job(*shape)
+    rank, at = place(data, job, lambda program, at: fault != "device" or program[at].peer is None)
+    job.hung(fault, [rank], at, lead(data, job))
+    report = sv.jobs.hang(job.write(new_folder(), **recorder))
+    assert (report.culprits, set(report.causes["cause"])) == ([rank], {fault})
+    others = report.ranks.drop(rank)
+    assert (others["state"] == "waiting").all() and (others["distance"] > 0).all()
+
+
+@given(shapes, recorders, st.data())
+@each
+def test_a_device_stuck_in_a_message_is_named_or_doubted(new_folder, shape, recorder, data):
+    job = Job(shape[0], shape[1] + 1, shape[2])
+    rank, at = place(data, job, lambda program, at: program[at].peer is not None)
+    job.hung("device", [rank], at, lead(data, job))
+    report = sv.jobs.hang(job.write(new_folder(), **recorder))
+    if recorder == {"buffer": 2000, "only_active": False}:
+        assert report.culprits == [rank]
+    assert report.culprits in ([rank], []) and len(report.causes)
+    assert rank in report.causes["ranks"].explode().tolist()
+
+
+@given(shapes, recorders, st.sampled_from(["size", "dtype", "kind"]), st.data())
+@each
+def test_the_odd_call_of_a_mismatch_is_named(new_folder, shape, recorder, fault, data):
+    job = Job(*shape)
+    rank, at = place(data, job, lambda program, at: program[at].kind == "all_reduce")
+    members = job.members(job.programs[rank][at])
+    job.hung(fault, [rank], at, lead(data, job))
+    report = sv.jobs.hang(job.write(new_folder(), **recorder))
+    assert report.causes["cause"].tolist() == ["mismatch"]
+    assert report.culprits == ([rank] if len(members) > 2 else members)
+    assert ("disagree" in report.headline) == (len(members) == 2)
+
+
+@given(shapes, recorders, st.data())
+@each
+def test_a_deadlock_names_the_rank_that_swapped_two_groups(new_folder, shape, recorder, data):
+    job = Job(shape[0] + 1, shape[1], 4)
+    rank, at = place(data, job, lambda program, at: program[at + 1].kind == "all_to_all")
+    job.hung("deadlock", [rank], at, lead(data, job))
+    report = sv.jobs.hang(job.write(new_folder(), **recorder))
+    assert (report.causes["cause"].tolist(), report.culprits) == (["deadlock"], [rank])
+
+
+@given(shapes, recorders, st.data())
+@each
+def test_nobody_is_blamed_if_all_wait_alike(new_folder, shape, recorder, data):
+    job = Job(*shape)
+    rank, at = place(data, job)
+    job.hung("network", [rank], at, lead(data, job))
+    report = sv.jobs.hang(job.write(new_folder(), **recorder))
+    assert (report.causes["cause"].tolist(), report.culprits) == (["network"], [])
+
+
+@given(shapes, recorders, st.sampled_from(["host", "device"]), st.data())
+@each
+def test_a_lost_dump_does_not_make_its_rank_a_culprit(new_folder, shape, recorder, fault, data):
+    job = Job(shape[0] + 1, shape[1], 4)
+    rank, at = place(data, job, lambda program, at: program[at].peer is None)
+    lost = data.draw(st.sets(st.integers(0, job.size - 1), min_size=1, max_size=2)) - {rank}
+    job.hung(fault, [rank], at, lead(data, job))
+    report = sv.jobs.hang(job.write(new_folder(), without=lost, **recorder))
+    assert report.culprits in ([rank], [])
+    assert rank in report.causes["ranks"].explode().tolist()
+
+
+@given(shapes, recorders, st.data())
+@each
+def test_a_healthy_job_has_no_culprit(new_folder, shape, recorder, data):
+    job = Job(*shape)
+    if data.draw(st.booleans()):  # each rank dumps at a moment of its own
+        job.done = [data.draw(st.integers(len(one) // 2, len(one))) for one in job.programs]
+        job.issued = [*job.done]
+    report = sv.jobs.hang(job.write(new_folder(), **recorder))
+    assert report.culprits == [] and report.headline.startswith("No hang")
+    assert "error" not in [finding.severity for finding in report.findings]
+
+
+def test_a_cause_has_its_group_number_and_line_and_others_merely_wait(tmp_path):
+    # The last stage, ranks 4-7, has 8 ops a step. Its op 9 is the second step's all-gather.
+    report = sv.jobs.hang(Job(2, 2, 2).hung("host", [5], 9).write(tmp_path))
+    assert report.headline == "Rank 5 hung the job: its host code is stuck or has left"
+    cause = report.causes.iloc[0]
+    assert cause[["group", "op", "sequence", "where"]].tolist() == [
+        *("TENSOR (3)", "all_gather", 4, "train.py:13")
+    ]
+    waits = {tuple(one.ranks): one.waits_for for one in report.waits.itertuples()}
+    assert waits == {(4,): [5], (6, 7): [4, 5], (0,): [4], (1,): [5], (2,): [6], (3,): [7]}
+    assert report.ranks["distance"].tolist() == [2, 1, 2, 2, 1, 0, 1, 1]
+
+
+def test_a_lost_dump_in_the_middle_of_a_pipeline_is_only_a_suspect(tmp_path):
+    job = Job(1, 4, 1).hung("host", [3], 4)
+    report = sv.jobs.hang(job.write(tmp_path, without=[1]))
+    assert report.culprits == [3] and report.ranks["state"][1] == "suspect"
+
+
+def test_two_stuck_ranks_are_both_named(tmp_path):
+    job = Job(2, 2, 4).hung("device", [9, 14], 9)
+    assert sv.jobs.hang(job.write(tmp_path, only_active=True)).culprits == [9, 14]
+
+
+def test_if_one_rank_ends_early_the_rest_are_not_blamed(tmp_path):
+    job = Job(1, 1, 8).hung("device", range(1, 8), 7)
+    report = sv.jobs.hang(job.write(tmp_path, only_active=True))
+    assert report.culprits == [] and "cannot decide" in report.headline
+
+
+def test_with_few_dumps_the_missing_are_only_suspects(tmp_path):
+    job = Job(4, 1, 4).hung("host", [9], 7)
+    report = sv.jobs.hang(job.write(tmp_path, without=range(3, 16)))
+    assert report.culprits == [] and "hang-undecided" in codes(report)
+
+
+def test_a_dead_ranks_dump_from_an_earlier_run_is_left_out(tmp_path):
+    old = Job(1, 1, 4).dump(2)
+    for entry in old["entries"]:
+        entry["time_created_ns"] -= 86_400 * 10**9
+    Job(1, 1, 4).hung("died", [2], 7).write(tmp_path)
+    (tmp_path / "nccl_trace_rank_2").write_bytes(pickle.dumps(old))
+    report = sv.jobs.hang(tmp_path)
+    assert report.culprits == [2] and "an inference" in report.findings[0].message
+    assert report.left_out["reason"].tolist() == ["is from an earlier run"]
+
+
+def rewrite(folder, change):
+    for path in folder.iterdir():
+        dump = pickle.loads(path.read_bytes())
+        change(dump)
+        path.write_bytes(pickle.dumps(dump))
+    return folder
+
+
+def in_batches(dump):
+    """As `batch_isend_irecv` records: a message with no state, and then the batch's own entry."""
+    entries = []
+    for entry in dump["entries"]:
+        if entry["is_p2p"]:
+            entries.append({**entry, "state": "scheduled", "retired": False})
+            entry = {**entry, "profiling_name": "nccl:coalesced", "input_sizes": []}
+        entries.append(entry)
+    dump["entries"] = [{**entry, "record_id": at} for at, entry in enumerate(entries)]
+
+
+def in_batches_unfinished(dump):
+    in_batches(dump)
+    dump["entries"] = [entry for entry in dump["entries"] if entry["state"] != "completed"]
+
+
+def timed_out(dump):
+    """NCCL's watchdog retires the op that it gives up on."""
+    for entry in [one for one in dump["entries"] if not one["retired"]][:1]:
+        entry["retired"] = True
+
+
+def as_text(dump):
+    for status in dump["pg_status"].values():
+        status.update({key: str(value) for key, value in status.items()})
+
+
+@pytest.mark.parametrize("change", [in_batches, in_batches_unfinished, timed_out, as_text])
+@pytest.mark.parametrize("fault", ["host", "device"])
+def test_each_way_of_recording_gives_the_same_culprit(tmp_path, change, fault):
+    folder = Job(2, 3, 2).hung(fault, [6], 21).write(tmp_path)
+    report = sv.jobs.hang(rewrite(folder, change))
+    assert (report.culprits, report.causes["cause"].tolist()) == ([6], [fault])
+
+
+@pytest.mark.parametrize("change", [in_batches, in_batches_unfinished])
+def test_finished_batches_of_messages_are_no_hang(tmp_path, change):
+    report = sv.jobs.hang(rewrite(Job(1, 3, 2).write(tmp_path), change))
+    assert report.waits.empty and report.causes.empty

@@ -1,0 +1,144 @@
+"""Stragglers planted in generated GPU runs, and times beside Holistic Trace Analysis's."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardviz as sv
+from tests.jobs import traces
+from tests.jobs.traces import ELEMENTS, GEMM, LOADING, TRANSFER, event, write, write_run
+from tests.references import require
+
+runs = st.fixed_dictionaries(
+    {
+        "tensor": st.sampled_from([1, 2, 4]),
+        "jitter": st.sampled_from([0, 150]),
+        "skew": st.sampled_from([0, 300, 5_000_000]),
+        "metadata": st.booleans(),
+        "seed": st.integers(0, 1000),
+    }
+)
+
+
+def codes(report):
+    return [finding.code for finding in report.findings]
+
+
+@given(runs, st.integers(0, 7), st.sampled_from(["slow", "loading"]))
+@settings(max_examples=40)
+def test_a_steady_straggler_is_named_alone_with_its_reason(new_folder, options, late, how):
+    delay = {how: lambda rank, step: 3000 * (rank == late)}
+    report = sv.jobs.profile(write_run(new_folder(), 8, steps=6, **delay, **options))
+    assert (report.stragglers, report.pattern) == ([late], "steady")
+    assert report.cost_seconds == pytest.approx(3e-3, rel=0.25)
+    reason = report.reasons.iloc[0]
+    if how == "slow":
+        assert (reason["name"], reason["where"]) == ("sm90_gemm", "train.py:20 (step)")
+    else:
+        assert reason["where"] == "data.py:7 (next_batch)"
+    assert reason["seconds"] - reason["peer_seconds"] == pytest.approx(3e-3, rel=0.1)
+
+
+@given(runs, st.sampled_from([0, 200, 2000]))
+@settings(max_examples=30)
+def test_even_ranks_give_no_straggler(new_folder, options, jitter):
+    report = sv.jobs.profile(write_run(new_folder(), 8, steps=6, **{**options, "jitter": jitter}))
+    assert report.stragglers == [] and (report.pattern == "none" or jitter == 2000)
+
+
+def test_times_arrivals_and_clocks_are_those_that_were_planted(tmp_path):
+    run = traces.run(4, slow=lambda rank, step: 2000 * (rank == 1), skew=10**6)
+    report = sv.jobs.profile(write(tmp_path, run), hardware="h100")
+    last = report.steps[report.steps["step"] == 13]
+    expected = {
+        "compute": [GEMM, GEMM + 2000, GEMM, GEMM],
+        "exposed": [TRANSFER + 2000, TRANSFER, TRANSFER + 2000, TRANSFER + 2000],
+        "waiting": [2000, 0, 2000, 2000],
+        "idle": [LOADING] * 4,
+        "caused": [0, 2000, 0, 0],
+    }
+    for part, values in expected.items():
+        assert last[f"{part}_seconds"].tolist() == pytest.approx(np.divide(values, 1e6), abs=1e-8)
+    starts = np.array([trace["traceEvents"][0]["ts"] for trace in run])
+    assert report.ranks["clock_seconds"].tolist() == pytest.approx((starts - starts[0]) / 1e6)
+    assert report.collectives["last_rank"].tolist() == [1] * 4
+    assert report.collectives["late_seconds"].tolist() == pytest.approx([2e-3] * 4)
+    # nccl-tests: an all-reduce's bus bandwidth is its bytes over its time, times 2 (n - 1) / n.
+    (rate,) = report.bandwidth.itertuples()
+    moved = 4 * ELEMENTS * 2 * 3 / 4
+    assert rate.bus_bandwidth == pytest.approx(moved / (TRANSFER / 1e6))
+    seconds = sv.Hardware("h100").collective_seconds("all_reduce", range(4), 4 * ELEMENTS)
+    assert rate.hardware_bandwidth == pytest.approx(moved / seconds)
+    assert codes(report) == ["straggler", "low-bandwidth"]
+
+
+@pytest.mark.parametrize(
+    ("delay", "pattern", "stragglers"),
+    [
+        (lambda rank, step: 4000 * (rank == step), "moving", []),
+        (lambda rank, step: 4000 * (rank == 3 and step % 3 == 1), "intermittent", [3]),
+        (lambda rank, step: 4000 * (rank == step == 3), "once", []),
+        (lambda rank, step: {2: 2000, 5: 4000}.get(rank, 0), "steady", [5, 2]),
+    ],
+)
+def test_each_pattern_is_told_apart(tmp_path, delay, pattern, stragglers):
+    report = sv.jobs.profile(write_run(tmp_path, 8, steps=8, slow=delay, jitter=50))
+    assert (report.pattern, report.stragglers) == (pattern, stragglers)
+
+
+def test_a_straggler_with_no_trace_is_not_blamed_on_its_partner(tmp_path):
+    write_run(tmp_path, 8, tensor=2, slow=lambda rank, step: 4000 * (rank == 5))
+    (tmp_path / "rank-5.pt.trace.json").unlink()
+    report = sv.jobs.profile(tmp_path)
+    assert report.stragglers == [] and "files-missing" in codes(report)
+
+
+def test_a_profiler_that_started_late_makes_no_straggler(tmp_path):
+    folder = write_run(tmp_path, 4, loading=lambda rank, step: 90_000 * (rank == 1 and step == 0))
+    assert sv.jobs.profile(folder).stragglers == []
+
+
+def test_traces_that_lack_events_are_matched_by_time(tmp_path):
+    run = traces.run(4, steps=8, slow=lambda rank, step: 4000 * (rank == 2), metadata=False)
+    kernels = [one for one in run[0]["traceEvents"] if one["name"] == traces.ALL_REDUCE]
+    run[0]["traceEvents"].remove(kernels[3])
+    report = sv.jobs.profile(write(tmp_path, run))
+    assert report.stragglers == [2] and report.facts.matched_by == ["time"]
+
+
+def test_two_runs_are_compared(tmp_path):
+    slow = write_run(tmp_path / "a", 4, slow=lambda rank, step: 4000 * (rank == 2))
+    changes = sv.jobs.profile(slow).compare(sv.jobs.profile(write_run(tmp_path / "b", 4)))
+    parts = changes.parts.set_index("part")["change"]
+    assert parts[["step", "compute", "waiting"]].tolist() == pytest.approx([-4e-3, -1e-3, -3e-3])
+    assert changes.activities["name"][0] == "sm90_gemm"
+    other = sv.jobs.profile(write_run(tmp_path / "c", 2))
+    assert codes(sv.jobs.profile(slow).compare(other)) == ["runs-differ"]
+
+
+def overlapping(rank):
+    """Kernels and copies at random on three streams."""
+    random = np.random.default_rng(rank)
+    events = [event("user_annotation", "ProfilerStep#1", 0, 10**6)]
+    streams = [("kernel", "gemm"), ("kernel", traces.ALL_REDUCE), ("gpu_memcpy", "Memcpy HtoD")]
+    for stream, (category, name) in enumerate(streams, start=7):
+        for start, end in (100 + np.cumsum(random.integers(1, 900, 200))).reshape(-1, 2):
+            ids = {"correlation": len(events)}
+            events.append(event("cuda_runtime", "cudaLaunchKernel", start - 9, start - 8, **ids))
+            events.append(event(category, name, start, end, stream, stream=stream, **ids))
+    return {"distributedInfo": {"rank": rank}, "traceEvents": events}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_idle_compute_and_overlap_equal_holistic_trace_analysis(tmp_path):
+    folder = write(tmp_path, [overlapping(0), overlapping(1)])
+    theirs = require("hta.trace_analysis").TraceAnalysis(
+        trace_dir=str(folder), include_last_profiler_step=True
+    )
+    ours, times = sv.jobs.profile(folder).ranks, theirs.get_temporal_breakdown(visualize=False)
+    for part in ("idle", "compute"):
+        assert (ours[f"{part}_seconds"] * 1e6).round().tolist() == [*times[f"{part}_time(us)"]]
+    overlap = theirs.get_comm_comp_overlap(visualize=False)["comp_comm_overlap_pctg"]
+    hidden = 100 * (1 - ours["exposed_seconds"] / ours["comm_seconds"])
+    assert hidden.tolist() == pytest.approx(overlap.tolist(), abs=0.01)
