@@ -96,6 +96,8 @@ def analyze(
         step_rows = batch_size or (first_batch_rows(data) if sliced else 0) or DEFAULT_BATCH_SIZE
         sharded = sharded_tables(known, plan, asked, ranks_per_host, step_rows)
         world, setup = team.world_size(sharded.world_size), sharded.setup
+        is_unknown = sharded.world_size is None and not team.in_job
+        setup = replace(setup, world_assumed=is_unknown and any(t.ranks for t in sharded.tables))
         layout = _layout(_rebucketed(sharded.tables, buckets), world, setup.ranks_per_host)
         shares = _shares(data, layout, team)
     request = on_rank.Request(
@@ -111,8 +113,9 @@ def analyze(
 
 def _again(**arguments: Any) -> BucketReport:
     """`analyze` for `rerun`, where a new `model` takes the place of the old `tables`."""
-    replaced = {} if arguments["model"] is None else {"tables": None}
-    return analyze(**arguments | replaced)
+    if arguments["model"] is not None:
+        arguments["tables"] = None
+    return analyze(**arguments)
 
 
 def look_up(report: BucketReport, name: str, id_: int) -> tuple[int | None, int | None]:

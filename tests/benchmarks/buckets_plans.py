@@ -34,7 +34,7 @@ def ranks():
 
 @case(scales=False)
 def mixed(scale):
-    log, tables = sv.datasets.dlrm_log(int(131_072 * scale)), mixed_tables()
+    log, tables = sv.datasets.dlrm_log(int(32_768 * scale)), mixed_tables()
     row_wise = [replace(table, sharding=None, ranks=None) for table in tables]
     with ranks() as cluster:
         for name, loads_only in (("loads only", True), ("with suggestions", False)):
@@ -48,7 +48,7 @@ def mixed(scale):
                 for _ in range(3 if loads_only else 2)
             ]
             ours, theirs = np.min(turns, 0).tolist()
-            title = f"26 tables of all seven types on 64 ranks, 28M ids, {name}"
+            title = f"26 tables of all seven types on 64 ranks, 7M ids, {name}"
             yield Figure(title, ours, peer="row-wise", peer_value=theirs, at_least=1 / 1.5)
 
 

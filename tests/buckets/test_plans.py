@@ -127,6 +127,11 @@ def test_row_wise_is_said_to_be_assumed_for_just_the_tables_that_do_not_say():
     assert "assumed for other;" in said["assumed-row-wise"] and "other" in said["unknown-dim"]
 
 
+def test_a_world_size_that_the_plan_does_not_show_is_said_to_be_assumed():
+    report = analyze([1], Table("t", 9, sharding="table_wise", ranks=[1]), loads_only=True)
+    assert "it is taken as 4" in str(report) and "taken" not in str(report.rerun(world_size=4))
+
+
 def test_every_suggestion_scores_what_its_tables_and_ids_give(report):
     suggestions, log = report.suggest(), planned_log()
     assert suggestions[0].stock_torchrec and suggestions[0].name.startswith("sharding")

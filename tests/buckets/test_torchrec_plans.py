@@ -59,6 +59,21 @@ def test_the_users_planner_is_asked_and_its_constraints_are_kept():
     assert {one.tables[0].sharding for one in report.suggest()} == {"table_wise"}
 
 
+def test_the_default_planner_takes_managed_and_processed_tables_beside_plain_ones():
+    from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+    from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+
+    configs = [torchrec.EmbeddingBagConfig(100, 8, "a")]
+    weighted = torchrec.EmbeddingBagCollection(configs, is_weighted=True, device=real.META)
+    positions, collisions = PositionWeightedModuleCollection({"a": 5}, real.META), real.mch(80)
+    processed = FeatureProcessedEmbeddingBagCollection(weighted, positions)
+    model = torch.nn.ModuleList([processed, real.bags(b=10), real.managed({"c": collisions})])
+    report = analyze(LOG | {"c": [1, 2, 3, 4]}, model, world_size=8)
+    assert report.loads["ids"].tolist()[16:] == [4] + [0] * 7 and collisions.buckets() == 1
+    assert all(table.sharding for table in report.layout.tables)
+    assert "default-plan" in {finding.code for finding in report.findings}
+
+
 def changed(**fields):
     model, plan = model_and_plan()
     vars(plan.plan["bags"]["a"]).update(fields)

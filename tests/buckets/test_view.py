@@ -129,7 +129,7 @@ def test_shards_are_drawn_as_blocks_on_their_ranks(planned):
         (0, 0, 500, 32, 64),
         (1, 500, 1000, 32, 64),
     ]
-    mapped = [mark for mark in panel(board, "Shards on").marks if isinstance(mark, Boxes)]
+    mapped = [mark for mark in panel(board, "Shards on").marks if isinstance(mark, Boxes)][1::2]
     assert sum(len(mark.x0) for mark in mapped) == len(planned.shards)
     for mark in mapped:
         assert np.round((mark.x0 + mark.x1) / 2).tolist() == mark.pick.values

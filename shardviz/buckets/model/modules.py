@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,6 +102,20 @@ def _managed(table: Table, collisions: Any) -> tuple[Table, IdHash | None]:
     rows, slots = module.input_size(), table.rows
     id_hash = getattr(module, "_input_hash_func", None) if collisions.need_preprocess else None
     return replace(table, kind="managed", rows=rows, buckets=buckets, slots=slots), id_hash
+
+
+@contextmanager
+def one_bucket_a_rank(model: torch.nn.Module, world_size: int) -> Iterator[None]:
+    """TorchRec's planner refuses an MCH module's default of one bucket, which sharding replaces."""
+    modules: list[Any] = [one for one in model.modules() if is_a(one, "MCHManagedCollisionModule")]
+    given = [module._buckets for module in modules]
+    try:
+        for module in modules:
+            module._buckets = world_size
+        yield
+    finally:
+        for module, buckets in zip(modules, given, strict=True):
+            module._buckets = buckets
 
 
 def hashed(table: Table, id_hash: IdHash, ids: torch.Tensor) -> torch.Tensor:

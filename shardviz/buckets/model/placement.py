@@ -110,7 +110,8 @@ class TablePlacement:
     def widths(self) -> np.ndarray:
         """The columns of each slice; NaN for a table without a `dim`."""
         slices = len(self.holders)
-        return np.array(self.table.columns or [(self.table.dim or np.nan) / slices] * slices, float)
+        equal = np.full(slices, (self.table.dim or np.nan) / slices)
+        return np.array(self.table.columns, float) if self.table.columns else equal
 
     @property
     def row_bytes(self) -> np.ndarray:

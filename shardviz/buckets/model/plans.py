@@ -29,6 +29,7 @@ class PlanSetup:
     output_bits: dict[str, int] = field(default_factory=dict)  # where it is not float32
     hashed: list[str] = field(default_factory=list)  # by their module's input_hash_func
     deduplicated: list[str] = field(default_factory=list)  # by use_index_dedup
+    world_assumed: bool = False  # a plan was given that does not show its world size
     from_configs: bool = False  # which do not tell of managed-collision modules
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardviz.buckets.model import planner
-from shardviz.buckets.model.modules import IdHash, ModelTable, is_a, model_tables
+from shardviz.buckets.model.modules import IdHash, ModelTable, is_a, model_tables, one_bucket_a_rank
 from shardviz.buckets.model.plans import (
     CPU_SHARDINGS,
     PlanSetup,
@@ -62,7 +62,8 @@ def sharded_tables(
     elif is_module and world_size and any(table.kind != "managed" for table in tables):
         size = ranks_per_host or planner.default_host_size(world_size)
         setup = replace(setup, source="default planner", ranks_per_host=size, batch_size=batch_size)
-        plan = planner.ask(planner.make_planner(world_size, setup), model)
+        with one_bucket_a_rank(model, world_size):
+            plan = planner.ask(planner.make_planner(world_size, setup), model)
 
     entries: dict[str, Any] = {}
     if plan is not None:

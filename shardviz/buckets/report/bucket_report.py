@@ -1,6 +1,6 @@
 """What each rank receives of an id log."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -130,7 +130,9 @@ class BucketReport(Report[BucketFacts]):
 
     def compare(self, other: Any) -> Report:
         """What changes from this report to another, or to the same data under another plan."""
-        is_plan = not isinstance(other, Report) and hasattr(other, "plan")
+        is_plan = not isinstance(other, Report) and (
+            hasattr(other, "plan") or isinstance(other, Mapping)
+        )
         return super().compare(self.rerun(plan=other) if is_plan else other)
 
     @cached_property

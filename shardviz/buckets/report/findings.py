@@ -203,7 +203,7 @@ def _shards(case: _TableLoad) -> Iterator[Finding]:
             "empty-shards",
             "warning" if rows < world else "info",
             f"{case.name} has {counted(rows, 'row')} in blocks of {route.bucket_rows:,}, which "
-            f"leaves {name_ranks(map(case.rank_of, empty))} with none. "
+            f"leaves {name_ranks(map(case.rank_of, empty.tolist()))} with none. "
             "Shard it table-wise, or replicate it.",
         )
 

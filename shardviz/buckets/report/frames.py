@@ -73,9 +73,13 @@ class BucketData:
 
     @cached_property
     def worst_first(self) -> pd.DataFrame:
-        """`summary` by what each table adds to the busiest rank, indexed as in the layout."""
+        """`summary` by what each table adds to the busiest rank, and else to any rank.
+
+        It is indexed as in the layout.
+        """
         loads = self.by_rank(self.unit)
         excess = loads[:, self.busiest_rank] - loads.mean(1)
+        excess[excess < 0.01 * excess.max()] = 0
         return self.summary.iloc[np.lexsort((-loads.max(1), -excess))]
 
     @property

@@ -71,6 +71,7 @@ def _slots(data: BucketData) -> Iterator[Finding]:
         table, rank, unique, slots = full[0]
         spare = int((slots - unique).clip(0).sum())
         fix = "Spread the ids; see suggest()." if unique.sum() <= slots.sum() else "Raise zch_size."
+        fix = "Raise zch_size, and spread the ids." if spare and unique.sum() > slots.sum() else fix
         others = [one.name for one, *_ in full[1:]]
         yield Finding(
             "slots-full",
@@ -88,6 +89,9 @@ def _sources(data: BucketData) -> Iterator[Finding]:
     if assumption := data.assumption:
         fix = "Pass your plan=, or a module and world_size=, or write Table(sharding=...)."
         yield Finding("assumed-row-wise", "info", f"{assumption} {fix}")
+    if setup.world_assumed:
+        message = f"The plan does not show its world size, so it is taken as {layout.world_size:,}."
+        yield Finding("assumed-world-size", "info", f"{message} Pass your job's world_size=.")
     if setup.source == "default planner":
         yield Finding(
             "default-plan",

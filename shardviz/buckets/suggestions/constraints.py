@@ -59,7 +59,12 @@ def _arguments(
     return arguments | ({"use_virtual_table": True} if table.kind == "virtual" else {})
 
 
-def planner_code(constraints: Constraints, world_size: int, setup: PlanSetup) -> str:
+def planner_code(
+    tables: Sequence[Table], world_size: int, setup: PlanSetup, pooling: Pooling
+) -> str:
+    constraints = pinned_constraints(tables, world_size, setup, pooling)
+    has_mch = any(table.slots and not table.buckets for table in tables)
+
     def call(arguments: Mapping[str, Any]) -> list[str]:
         return [f"{name}={value!r}" for name, value in arguments.items()]
 
@@ -76,6 +81,7 @@ def planner_code(constraints: Constraints, world_size: int, setup: PlanSetup) ->
                 for name, arguments in constraints.items()
             ),
             "}",
+            *[f"# The planner needs buckets={world_size} in each MCH module."] * has_mch,
             f"topology = Topology({', '.join(topology)})",
             f"planner = EmbeddingShardingPlanner(topology, batch_size={setup.batch_size}, "
             "constraints=CONSTRAINTS)",

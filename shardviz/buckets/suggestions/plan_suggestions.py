@@ -8,7 +8,7 @@ import numpy as np
 from shardviz.buckets.model.balance import HELD_OUT, LATEST, times
 from shardviz.buckets.model.candidates import CandidateFix
 from shardviz.buckets.model.plans import PlanSetup
-from shardviz.buckets.suggestions.constraints import Pooling, pinned_constraints, planner_code
+from shardviz.buckets.suggestions.constraints import Pooling, planner_code
 from shardviz.buckets.suggestions.fixes import FIXES, RESHARDINGS
 from shardviz.buckets.suggestions.search import LEAST_GAIN, PlanFix, Scored
 from shardviz.buckets.suggestions.suggestion import NOT_STOCK, PlanChange, Suggestion, Suggestions
@@ -31,13 +31,12 @@ def plan_suggestions(plans: Sequence[Scored], setup: PlanSetup, pooling: Pooling
         tables, fix = {table.name: table for table in plan.tables}, FIXES.get(plan.fix)
         pooled = any(tables[name].pooled for name in plan.changed)
         is_stock = fix is None or (fix.stock_pooled if pooled else fix.stock_sequence)
-        constraints = pinned_constraints(plan.tables, world, setup, pooling)
         is_replanned = fix is None or fix.stock_pooled
         change = PlanChange(
             title=_title(plan),
             how=" ".join(_how(today, plan, is_replanned)),
             fix=plan.fix,
-            code=planner_code(constraints, world, setup) if is_replanned else "",
+            code=planner_code(plan.tables, world, setup, pooling) if is_replanned else "",
             before=today_loads[HELD_OUT],
             after=loads[HELD_OUT],
             output_bytes=plan.output_bytes,
@@ -72,7 +71,7 @@ def plan_suggestions(plans: Sequence[Scored], setup: PlanSetup, pooling: Pooling
 def _title(plan: PlanFix) -> str:
     titles = [FIXES[plan.fix].title] if plan.fix else []
     titles = [RESHARDINGS[plan.resharding], *map(str.lower, titles)] if plan.resharding else titles
-    return ", and ".join(titles)
+    return " + ".join(titles)
 
 
 def _how(today: PlanFix, plan: PlanFix, is_replanned: bool) -> list[str]:

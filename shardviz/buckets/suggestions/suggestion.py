@@ -74,7 +74,7 @@ class Suggestion:
     def code(self) -> str:
         """The lines that apply it: plain torch, and under a plan stock `ParameterConstraints`."""
         lines = fixes.code(self._fix, self._trials, self._hash_sizes)
-        return "\n\n".join(filter(None, [lines, self._plan and self._plan.code]))
+        return "\n\n".join(filter(None, [lines, self._plan.code if self._plan else ""]))
 
     @property
     def _fix(self) -> str:
@@ -106,7 +106,7 @@ class Suggestion:
         rows = "sampled batches" if self._fix == "deduplicate" else "held-out rows"
         old, new = shorten(self.table_before), shorten(self.table)
         most = "most for " * bool(self._plan)
-        before = times(self.before) + f" ({most}{old})" * (old != new or bool(self._plan))
+        before = times(self.before) + f" ({most}{old})" * (old != new)
         held_out = f"from {before} to {times(self.imbalance)} ({most}{new}) on {rows}"
         latest = f"from {times(self.latest_before)} to {times(self.latest_imbalance)} on the latest"
         return f"{held_out}, and {latest}"
@@ -144,7 +144,7 @@ class Suggestions(list[Suggestion]):
             sizes = {"output": plan.output_bytes, "weights": plan.memory_bytes} if plan else {}
             yield {
                 "fix": one.name,
-                "table": shorten(one.table),
+                "table": " → ".join(map(shorten, dict.fromkeys([one.table_before, one.table]))),
                 "held out": f"{times(one.before)} → {times(one.imbalance)}",
                 "latest": f"{times(one.latest_before)} → {times(one.latest_imbalance)}",
                 **({"leaves": one._worst} if any_stays else {}),
@@ -168,7 +168,7 @@ class Suggestions(list[Suggestion]):
         if self[0]._plan:
             scoring = (
                 "A score is the busiest rank's lookups over today's mean, and the table is what "
-                "loads that rank most afterwards. Output and weights are the most on one rank."
+                "loads that rank most. Output and weights are the most on one rank."
             )
         return f"{self._today()} {scoring} {_ROWS}"
 
@@ -176,14 +176,15 @@ class Suggestions(list[Suggestion]):
         if not self:
             return markup.faint(self._NONE)
         rows = list(self._rows())
+        # A plan's list has more columns, and no room for titles.
+        titled = [] if self[0]._plan else ["fix"]
         cells = (
-            [markup.code(one.name), one._title, *list(row.values())[1:]]
+            [markup.code(one.name), *[one._title] * len(titled), *list(row.values())[1:]]
             for one, row in zip(self, rows, strict=True)
         )
-        header = ("name", *rows[0])
-        return markup.table(
-            header, cells, most=len(rows), right=range(3, len(header)), chosen=chosen
-        )
+        header = ("name", *titled, *list(rows[0])[1:])
+        right = range(2 + len(titled), len(header))
+        return markup.table(header, cells, most=len(rows), right=right, chosen=chosen)
 
     def __repr__(self) -> str:
         if not self:

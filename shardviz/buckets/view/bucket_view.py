@@ -72,7 +72,9 @@ class BucketView(d.View[BucketReport]):
         blocks += self._ids(colours, name, "unique_ids" if unit == "unique_ids" else "ids", rank)
         if len(data.hosts) > 1:
             blocks.append(plan_panels.host_loads(data, unit, rank))
-        blocks += [panels.traffic(data, rank), self._steps]
+        blocks.append(panels.traffic(data, rank))
+        if data.facts.steps > 1:
+            blocks.append(self._steps)
         blocks.append(sections.holdings(self.report, self._colours, rank))
         if self._suggestions:
             table = self._suggestions._table(self._suggestions.index(chosen) if chosen else None)
@@ -113,9 +115,9 @@ class BucketView(d.View[BucketReport]):
 
     @cached_property
     def _colours(self) -> dict[str, str]:
-        """The worst table and the heaviest, in the layout's order."""
+        """The worst table and those with the tallest bars, in the layout's order."""
         data = self._data
-        heaviest = (-data.by_rank(data.unit).sum(1)).argsort(kind="stable").tolist()
+        heaviest = (-data.by_rank(data.unit).max(1)).argsort(kind="stable").tolist()
         places = list(dict.fromkeys([data.worst_first.index[0], *heaviest]))[:MOST_COLOURED]
         names = data.summary["table"][sorted(places)]
         return {name: palette.colour(index) for index, name in enumerate(names)}

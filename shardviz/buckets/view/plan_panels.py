@@ -14,8 +14,8 @@ from shardviz.display import palette
 from shardviz.display.charts import MOST_BARS, name_axis, rank_axis
 
 MOST_NAMED_HOSTS = 16
-MOST_MAPPED_TABLES = 26
-THINNEST = 0.22  # of a cell of the map, so that one of many blocks can still be seen
+MOST_MAPPED_TABLES = 20
+THINNEST = 0.3  # of a cell of the map, so that one of many blocks can still be seen
 
 
 def axis_of(unit: str) -> d.Axis:
@@ -140,9 +140,11 @@ def shard_map(data: BucketData, colours: Mapping[str, str], chosen: str, rank: i
     """Tables × ranks. A cell stands for the whole table, and a block in it for the rank's shard."""
     names, world = data.summary["table"].tolist(), data.world_size
     peaks = data.by_rank(data.unit).max(1)
-    order = np.argsort(-peaks, kind="stable")[:MOST_MAPPED_TABLES].tolist()
-    if names.index(chosen) not in order:
-        order[-1] = names.index(chosen)
+    first = names.index(chosen)
+    order = list(dict.fromkeys([first, *np.argsort(-peaks, kind="stable").tolist()]))
+    alike = [index for index in order if data.placements[index].is_replicated][1:]
+    order = [index for index in order if index not in alike][:MOST_MAPPED_TABLES]
+    order.sort(key=lambda index: -peaks[index])
     run, marks = ceil_div(world, MOST_BARS), list[d.Mark]()
     for row, index in enumerate(order):
         shards = _shards(data, index)
@@ -150,29 +152,37 @@ def shard_map(data: BucketData, colours: Mapping[str, str], chosen: str, rank: i
             shards = _busiest(shards, [shards["rank"] // run], data.unit)
         height, width = (shards[side].clip(THINNEST) for side in ("height", "width"))
         top = row - 0.42 + 0.84 * np.minimum(shards["top"], 1 - height)
-        first = shards["rank"] // run * run - 0.5 + 0.06 * run
-        left = first + 0.88 * run * np.minimum(shards["left"], 1 - width)
+        starts = (shards["rank"] // run * run - 0.5 + 0.06 * run).to_numpy()
+        left = starts + 0.88 * run * np.minimum(shards["left"], 1 - width)
+        colour, cells = colours.get(names[index], palette.MUTED), np.unique(starts)
+        bounds = (np.full(len(cells), row + side) for side in (-0.42, 0.42))
+        marks.append(d.Boxes(cells, cells + 0.88 * run, *bounds, colour=colour, shade=0.06))
         boxes = d.Boxes(
             left.to_numpy(),
             (left + 0.88 * run * width).to_numpy(),
             top.to_numpy(),
             (top + 0.84 * height).to_numpy(),
-            colour=colours.get(names[index], palette.MUTED),
-            shade=0.3 + 0.7 * np.sqrt(shards[data.unit].to_numpy() / max(peaks.max(), 1)),
+            colour=colour,
+            shade=0.35 + 0.65 * np.sqrt(shards[data.unit].to_numpy() / max(peaks.max(), 1)),
             hover=_described(data, index, shards),
             pick=d.Pick("rank", shards["rank"].tolist()),
         )
         marks.append(boxes)
     marks.append(d.Band(x=(rank - rank % run - 0.5, rank - rank % run + run - 0.5)))
     note = (
-        "A block is a shard: its height is its share of the table's rows, its width of the "
-        f"columns, and a stronger colour is more {NOUNS[data.unit]}. Thin ones are enlarged."
+        "A pale cell is a whole table, rows × columns, and the block in it is that rank's shard. "
+        f"A stronger colour is more {NOUNS[data.unit]}. Thin blocks are enlarged."
     )
     note += f" Each is the busiest of {run} neighbouring ranks." * (run > 1)
-    note += f" The {len(order)} heaviest of {len(names):,} tables." * (len(order) < len(names))
+    lighter = len(names) - len(order) - len(alike)
+    left_out = [(len(alike), "more data_parallel table"), (lighter, "lighter table")]
+    if words := d.listed(d.counted(*one) for one in left_out if one[0]):
+        note += f" Not drawn: {words}."
     types = [data.layout.tables[index].sharding or "row_wise" for index in order]
-    labels = [f"{d.shorten(names[i], 31 - len(t))} {t}" for i, t in zip(order, types, strict=True)]
-    x, y, tall = rank_axis(ceil_div(world, run) * run), name_axis(labels), 34 - min(len(order), 14)
+    labels = [
+        f"{d.shorten(names[i], 29 - len(t))} · {t}" for i, t in zip(order, types, strict=True)
+    ]
+    x, y, tall = rank_axis(ceil_div(world, run) * run), name_axis(labels), 42 - min(len(order), 16)
     panel = d.Panel(
         "Shards on their ranks",
         marks,

@@ -32,7 +32,7 @@ def _table(rows: list[dict[str, Any]], total: int) -> Any:
 def tables(report: BucketReport, colours: Mapping[str, str]) -> d.Section:
     """A line a table, starting with those that load the busiest rank most."""
     data = report._data
-    summary, loads, rank = data.worst_first, data.by_rank(data.unit), data.busiest_rank
+    summary, loads = data.worst_first, data.by_rank(data.unit)
     is_planned, rows = data.layout._is_planned, []
     for index, one in summary.head(MOST_ROWS - 3 * is_planned).to_dict("index").items():
         row = {"table": _named(one["table"], colours)}
@@ -40,7 +40,8 @@ def tables(report: BucketReport, colours: Mapping[str, str]) -> d.Section:
             row["sharding"] = one["sharding"]
             row["ids a sample"] = one["pooling_factor"]
             row[f"of all {NOUNS[data.unit]}"] = percent(loads[index].sum() / max(loads.sum(), 1))
-            row[f"on rank {rank}"] = written(loads[index, rank], data.unit)
+            row["most on a rank"] = written(loads[index].max(), data.unit)
+            row["busiest rank"] = one["busiest_rank"]
         else:
             counts = (name for name in ("ids", "unique_ids", "busiest_rank") if name in one)
             row |= {name.replace("_", " "): one[name] for name in counts}
