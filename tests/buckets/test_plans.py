@@ -171,6 +171,8 @@ def test_comparing_two_plans(report):
         "lookup bytes",
         *(one.ranks["lookup_bytes"].max() for one in (report, other)),
     ]
+    heavy = [max(by_rank(one, "lookup_bytes")["heavy"]) for one in (report, other)]
+    assert change.summary.iloc[0].tolist() == ["heavy", *heavy]
     shares = change.imbalance.set_index("table")["share_moved"]
     assert shares[shares > 0].to_dict() == {"heavy": 0.875, "whole": 1}
     assert change.moves.iloc[0].tolist() == ["whole", 0, 1000, 5, 0]

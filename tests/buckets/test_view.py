@@ -110,7 +110,7 @@ def test_a_plan_is_drawn_by_host_in_each_unit(planned):
         loads = panel(board, title)
         bars = sum(np.asarray(mark.values) for mark in loads.marks if isinstance(mark, Bars))
         assert bars.tolist() == planned.ranks[unit].tolist()
-    assert list(loads.x.ticks.values())[1] == "host 1: 2–3"
+    assert list(loads.x.ticks.values())[1] == "host 1:\n2–3"
     assumed = next(mark for mark in loads.marks if getattr(mark, "name", "").startswith("the plan"))
     assert list(assumed.y[::3]) == planned.ranks["planned_ids"].tolist()
     assert list(panel(board, "Ids per host").marks[0].values) == sorted(planned.hosts["ids"])[::-1]

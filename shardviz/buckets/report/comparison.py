@@ -15,7 +15,8 @@ from shardviz.text import byte_size, counted, listed, shorten
 def compare_loads(before: BucketData, after: BucketData, origin: Origin) -> Comparison:
     """Frames: `imbalance` [table, before, after, ...], and `moves` as `Layout.moves` gives them.
 
-    If either has a plan, `busiest` comes first, with the most that one rank has in each unit.
+    If either has a plan, two come before them with the most that one rank has: `lookups` by table,
+    and `busiest` in each unit.
     """
     old, new = before.layout._placements, after.layout._placements
     names = [name for name in old if name in new]
@@ -79,6 +80,12 @@ def _compare_plans(
         }
     )
 
+    peaks = (
+        pd.Series(one.by_rank(units[0]).max(1), one.summary["table"]) for one in (before, after)
+    )
+    lookups = pd.concat(peaks, axis=1, join="inner", keys=["before", "after"])
+    lookups = lookups.sort_values("before", ascending=False, kind="stable").reset_index()
+
     def side(data: BucketData, world: str) -> str:
         loads = data.by_rank(units[0])
         totals = loads.sum(0)
@@ -99,11 +106,12 @@ def _compare_plans(
         findings.append(Finding("unequal-rows", "info", message))
     return Comparison(
         f"{headline} to {side(after, worlds[1])}",
-        {"busiest": busiest, **frames},
+        {"lookups": lookups, "busiest": busiest, **frames},
         origin,
         findings=findings,
-        title="The most on one rank",
+        title=f"The most {units[0].replace('_', ' ')} on one rank",
         unit="bytes" if in_bytes else "number",
+        units={"imbalance": "number"},
     )
 
 

@@ -27,10 +27,10 @@ def bucket_headline(data: BucketData) -> str:
     order = data.worst_first.index.to_numpy()
     excess = (loads[:, rank] - loads.mean(1))[order].clip(0)
     count = int((excess.cumsum() < EXPLAINED * excess.sum()).sum()) + 1
-    named = order[: min(count, MOST_NAMED)]
+    named = order[:count]
     if by_table and count == 1:
         own = loads[order[0]]
         return f"Rank {rank} receives {times(own[rank] / own.mean())} its share of {name}"
-    names = listed(shorten(one, 40) for one in summary["table"][named])
+    names = listed((shorten(one, 40) for one in summary["table"][named]), MOST_NAMED)
     share = percent(round(loads[named, rank].sum() / loads[:, rank].sum(), 2) or 0.001)
     return f"Rank {rank} receives {times(total)} its share of {noun}, {share} of them for {names}"

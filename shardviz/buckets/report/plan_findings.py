@@ -35,12 +35,13 @@ def _overloaded(data: BucketData) -> Iterator[Finding]:
     ids, planned = (data.by_rank(column)[index] for column in ("ids", "planned_ids"))
     name, holders = shorten(table.name, 60), np.flatnonzero(planned).tolist()
     if loads[index].sum() / max(len(holders), 1) > OVERLOADED * mean:
+        even = "even if they shared it evenly, each would have"
         yield Finding(
             "heavy-table",
             "warning",
             f"{name} is {percent(loads[index].sum() / loads.sum())} of all "
             f"{data.unit.replace('_', ' ')}, but is {table.sharding} on {name_ranks(holders)}: "
-            f"even if they shared it evenly, each would have "
+            f"{even if len(holders) > 1 else 'that alone is'} "
             f"{times(loads[index].sum() / len(holders) / mean)} the mean. Spread it over more "
             "ranks; see suggest().",
         )

@@ -183,7 +183,7 @@ class Suggestions(list[Suggestion]):
             for one, row in zip(self, rows, strict=True)
         )
         header = ("name", *titled, *list(rows[0])[1:])
-        right = range(2 + len(titled), len(header))
+        right = range(2 + len(titled), len(header) - 2)
         return markup.table(header, cells, most=len(rows), right=right, chosen=chosen)
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ from shardviz import display as d
 from shardviz.buckets.model.balance import ALL, HELD_OUT, imbalance, times
 from shardviz.buckets.report import BucketReport
 from shardviz.buckets.report.frames import BucketData
+from shardviz.buckets.report.headline import MOST_NAMED
 from shardviz.buckets.suggestions import Suggestion, Suggestions
 from shardviz.buckets.view import panels, plan_panels, sections
 from shardviz.buckets.view.panels import NOUNS
@@ -115,10 +116,12 @@ class BucketView(d.View[BucketReport]):
 
     @cached_property
     def _colours(self) -> dict[str, str]:
-        """The worst table and those with the tallest bars, in the layout's order."""
+        """The headline's tables and those with the tallest bars, in the layout's order."""
         data = self._data
         heaviest = (-data.by_rank(data.unit).max(1)).argsort(kind="stable").tolist()
-        places = list(dict.fromkeys([data.worst_first.index[0], *heaviest]))[:MOST_COLOURED]
+        places = list(dict.fromkeys([*data.worst_first.index[:MOST_NAMED], *heaviest]))[
+            :MOST_COLOURED
+        ]
         names = data.summary["table"][sorted(places)]
         return {name: palette.colour(index) for index, name in enumerate(names)}
 

@@ -9,6 +9,7 @@ import pandas as pd
 from shardviz import display as d
 from shardviz.buckets.model.tables import ceil_div
 from shardviz.buckets.report.frames import BucketData
+from shardviz.buckets.report.headline import MOST_NAMED
 from shardviz.buckets.view.panels import NOUNS, written
 from shardviz.display import palette
 from shardviz.display.charts import MOST_BARS, name_axis, rank_axis
@@ -31,9 +32,9 @@ def by_host(panel: d.Panel, data: BucketData) -> d.Panel:
     if world // size > MOST_NAMED_HOSTS:
         return replace(panel, x=x)
     firsts = range(0, world, size)
-    ticks = {one + (size - 1) / 2: f"host {one // size}: {one}–{one + size - 1}" for one in firsts}
+    ticks = {one + (size - 1) / 2: f"host {one // size}:\n{one}–{one + size - 1}" for one in firsts}
     if len(firsts) > MOST_NAMED_HOSTS // 2:
-        ticks = {place: name.partition(": ")[2] for place, name in ticks.items()}
+        ticks = {place: name.partition("\n")[2] for place, name in ticks.items()}
     lines = [d.Guide(x=first - 0.5, colour=palette.MUTED) for first in firsts[1:]]
     return replace(panel, marks=[*panel.marks, *lines], x=replace(x, ticks=ticks, integer=False))
 
@@ -136,12 +137,17 @@ def _described(data: BucketData, index: int, shards: pd.DataFrame) -> list[str]:
     return lines
 
 
+def _enlarged_start(start: pd.Series, size: pd.Series) -> pd.Series:
+    """Where a block starts in its cell once it is at least `THINNEST`; it keeps its place."""
+    return start * ((1 - size.clip(THINNEST)) / (1 - size)).fillna(1)
+
+
 def shard_map(data: BucketData, colours: Mapping[str, str], chosen: str, rank: int) -> d.Panel:
     """Tables × ranks. A cell stands for the whole table, and a block in it for the rank's shard."""
     names, world = data.summary["table"].tolist(), data.world_size
     peaks = data.by_rank(data.unit).max(1)
-    first = names.index(chosen)
-    order = list(dict.fromkeys([first, *np.argsort(-peaks, kind="stable").tolist()]))
+    first = [names.index(chosen), *data.worst_first.index[:MOST_NAMED]]
+    order = list(dict.fromkeys([*first, *np.argsort(-peaks, kind="stable").tolist()]))
     alike = [index for index in order if data.placements[index].is_replicated][1:]
     order = [index for index in order if index not in alike][:MOST_MAPPED_TABLES]
     order.sort(key=lambda index: -peaks[index])
@@ -151,9 +157,9 @@ def shard_map(data: BucketData, colours: Mapping[str, str], chosen: str, rank: i
         if run > 1:
             shards = _busiest(shards, [shards["rank"] // run], data.unit)
         height, width = (shards[side].clip(THINNEST) for side in ("height", "width"))
-        top = row - 0.42 + 0.84 * np.minimum(shards["top"], 1 - height)
+        top = row - 0.42 + 0.84 * _enlarged_start(shards["top"], shards["height"])
         starts = (shards["rank"] // run * run - 0.5 + 0.06 * run).to_numpy()
-        left = starts + 0.88 * run * np.minimum(shards["left"], 1 - width)
+        left = starts + 0.88 * run * _enlarged_start(shards["left"], shards["width"])
         colour, cells = colours.get(names[index], palette.MUTED), np.unique(starts)
         bounds = (np.full(len(cells), row + side) for side in (-0.42, 0.42))
         marks.append(d.Boxes(cells, cells + 0.88 * run, *bounds, colour=colour, shade=0.06))
