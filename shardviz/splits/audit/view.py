@@ -26,7 +26,7 @@ from shardviz.display import (
 from shardviz.io.times import NUMBERS
 from shardviz.splits.audit.model import AuditCheck
 from shardviz.splits.audit.report import AuditReport
-from shardviz.splits.audit.report.findings import item_name, place_of
+from shardviz.splits.audit.report.findings import item_name, one_row_each, place_of
 from shardviz.splits.view import panels
 from shardviz.splits.view.verdicts import colours, sides
 from shardviz.text import counted, shorten
@@ -132,9 +132,9 @@ class AuditView(View[AuditReport]):
             return []
         starts = rows["start"][rows["split"] == facts.splits[0]]
         ends = pd.concat([starts, rows["stop"].tail(1)], ignore_index=True)
-        note = "A split in time has each colour to the right of the one before."
+        note = "In a split by time, train ends before the others begin."
         if facts.time_kind == NUMBERS and ends.between(*UNIX_SECONDS).all():
-            ends, note = pd.to_datetime(ends, unit="s"), f"{note} Times are shown as Unix seconds."
+            ends, note = pd.to_datetime(ends, unit="s"), f"{note} Times are taken as Unix seconds."
         names, marks = _time_names(ends), []
         for split, colour in colours(facts.splits).items():
             counts = rows["rows"][rows["split"] == split].to_numpy()
@@ -174,7 +174,7 @@ class AuditView(View[AuditReport]):
         sections: list[Block] = []
         for check, title in TITLES.items():
             if total := self.report.facts.types[name].found.get(check, 0):
-                records = self._of_type(check, name).head(most).to_dict("records")
+                records = one_row_each(self._of_type(check, name)).head(most).to_dict("records")
                 rows = [[item_name(row), self._where(row)] for row in records]
                 note = f"{len(rows)} of {total:,}; see {place_of(check)}."
                 sections.append(Section(title, markup.table([], rows), note=note))

@@ -70,7 +70,7 @@ class PartitionView(View[PartitionReport]):
         batches = int(self.report.batches["batches"][rank])
         return (
             f"Rank {rank} owns {counted(nodes, 'node')} and holds the {counted(edges, 'edge')} "
-            f"into them, which start from {counted(halo, 'node')} of other ranks: its halo. It has "
+            f"into them. Its halo is {counted(halo, 'node')} of other ranks. It has "
             f"{counted(train, 'training node')}, in {counted(batches, 'batch', 'batches')}."
         )
 

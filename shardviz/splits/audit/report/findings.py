@@ -48,10 +48,7 @@ def audit_findings(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Ite
         fix = f"Fix those in {place_of(check)} and audit again."
         if check not in CHECKS:
             fix = f"That is in {place_of(check)}."
-        rows = frames[check]
-        if check == "implied":  # a row for each way in which a triple follows
-            rows = rows.iloc[:, :-2].drop_duplicates()
-        yield from findings.cut_short(len(rows), facts.found(check), fix)
+        yield from findings.cut_short(len(one_row_each(frames[check])), facts.found(check), fix)
     if empty := [quoted(split) for split, count in totals.items() if not count]:
         yield Finding("empty-split", "warning", f"Nothing is in {listed(empty)}. Check the input.")
     yield from findings.class_findings(frames["classes"], totals)
@@ -67,6 +64,13 @@ def audit_findings(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Ite
 def place_of(check: AuditCheck) -> str:
     """Where a report lists a check's offenders."""
     return f"report.{check}" if check in (*CHECKS, *FURTHER) else f"report.frames[{check!r}]"
+
+
+def one_row_each(offenders: pd.DataFrame) -> pd.DataFrame:
+    """A triple is listed once for each way in which it follows from train. Keep the first."""
+    if "follows_from" not in offenders:
+        return offenders
+    return offenders.drop_duplicates(["type", "src", "relation", "dst", "split"])
 
 
 def held_out_rows(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> int:
@@ -274,5 +278,6 @@ def _times(facts: AuditFacts, frames: Mapping[str, pd.DataFrame]) -> Iterator[Fi
             "Held-out rows have a user or an item that train has never seen: "
             f"{shares('cold_start', 'cold')}, such as {item_name(row)}. The user is new in "
             f"{rows['new_users'].sum():,}, and the item in {rows['new_items'].sum():,}. That is no "
-            "leak, but score those rows apart. See report.cold_start.",
+            "leak, but score those rows apart. See report.cold_start, and for the rows "
+            f"{place_of('cold')}.",
         )

@@ -65,8 +65,9 @@ def _assumptions(facts: PartitionFacts, frames: Frames) -> Iterator[Finding]:
         sampled, every = (
             int(frames["batches"][name].sum()) for name in ("sampled_batches", "batches")
         )
+        part = f"{sampled:,} of " * (sampled < every)
         said.append(
-            f"Fetches are those of {sampled:,} of an epoch's {counted(every, 'batch', 'batches')} "
+            f"Fetches are those of {part}an epoch's {counted(every, 'batch', 'batches')} "
             f"of {counted(facts.batch_size, 'seed')}, with no cache."
         )
     if said:
