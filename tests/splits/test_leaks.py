@@ -131,6 +131,34 @@ def test_triples_as_arrays_graphs_and_one_table():
         assert report.totals == {"a": 2, "b": 2} and "training-split-guessed" in codes(report)
 
 
+@pytest.mark.parametrize(
+    ("line", "item"),
+    [
+        ("e{n}\tr{few}\te{next}\t", "triple"),
+        ("e{n}\te{next}\tr{few}", "triple"),
+        ("e{n}\tr{few}\te{next}\t2014-01-1{few}", "triple"),
+        ("e{n}\te{next}\t{few}", "edge"),
+    ],
+)
+def test_the_relation_in_a_file_with_no_header(line, item, tmp_path):
+    path = tmp_path / "train.txt"
+    path.write_text("".join(line.format(n=n, next=n + 1, few=n % 3) + "\n" for n in range(30)))
+    report = audit({"train": path, "test": path}, ranks=1)
+    assert report.facts.item == item and ("e0", "e1") in as_set(report.conflicts, "src", "dst")
+
+
+def test_the_items_between_users_and_ratings_are_no_relation(tmp_path):
+    path = tmp_path / "train.txt"
+    path.write_text("".join(f"{n}\tbook{n}\t{n % 3}\n" for n in range(30)))
+    assert audit({"train": {("user", "rates", "book"): path}}, ranks=1).facts.item == "edge"
+
+
+def test_triples_as_rows_of_text():
+    rows = [["a", "likes", "b"], ["a", "knows", "b"], ["b", "likes", "c"]]
+    report = audit({"train": np.array(rows), "test": rows[:1]}, ranks=1)
+    assert as_set(report.conflicts, "src", "relation", "dst") == {("a", "likes", "b")}
+
+
 TIMES = {
     "whole": lambda days: days + 2**60,
     "fractions": lambda days: days / 4,
@@ -192,6 +220,15 @@ def test_each_users_latest_row_is_no_leak_for_that_user(tmp_path):
     assert '"first": "2024-01-01T00:00:00' in loaded.to_json()
 
 
+def test_which_split_is_train():
+    rows = pd.DataFrame({"user": 1, "item": [1, 2, 3], "t": [1, 9, 5]})
+    table = rows.assign(split=["pretrain", "train", "test"])
+    report = audit({name: rows[table["split"] == name] for name in table["split"]}, time="t")
+    assert report.times["older"].tolist() == [1, 0, 1]
+    assert "Several" in message(report, "training-split-guessed")
+    assert audit(table[:0], time="t", by="user").headline == "The splits are empty"
+
+
 def test_nodes_have_times_and_groups_too():
     rows = pd.DataFrame({"id": [1, 2, 3], "patient": list("aab"), "t": [5, 4.5, 9]})
     report = audit(
@@ -246,6 +283,7 @@ def test_shared_negatives_and_edges_in_no_split(lists, undirected, ranks):
 @pytest.mark.parametrize(
     ("splits", "options", "complaint"),
     [
+        ({"a": np.arange(9).reshape(3, 3)}, {}, "relation=1"),
         ({"a": [(1, 2)]}, {"time": "t"}, "is not a table"),
         ({"a": [(1, 2)]}, {"relation": "r"}, "is not a table of edges"),
         ({"a": [(1, "x", 2)], "b": [(1, 2)]}, {}, "relation=False"),

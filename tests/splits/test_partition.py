@@ -106,6 +106,19 @@ def test_types_masks_and_nodes_without_edges():
     assert report.rerun(parts="modulo", world_size=2).ranks["nodes"].tolist() == [3, 2]
 
 
+def test_a_file_of_triples_and_one_from_gpmetis(tmp_path):
+    (tmp_path / "train.txt").write_text("0\tlikes\t1\n1\tlikes\t2\n3\tknows\t2\n2\tlikes\t3\n")
+    (tmp_path / "graph.part.2").write_text("1\n1\n0\n0\n0\n")
+    report = analyze_partition(tmp_path / "train.txt", tmp_path / "graph.part.2")
+    assert report.edge_cut == 1 / 4 and report.ranks["nodes"].tolist() == [3, 2]
+    assert "without their relation" in message(report, "columns-guessed")
+
+
+def test_training_nodes_of_a_type_that_the_graph_lacks():
+    with pytest.raises(sv.InputError, match=r"types are \['user', 'item'\]"):
+        analyze_partition({("user", "buys", "item"): [(0, 1)]}, "modulo", train=[0])
+
+
 def test_a_good_and_a_bad_partition_differ(spread, tmp_path):
     good = spread.rerun(parts=COMMUNITIES)
     assert "high-edge-cut" in set(codes(spread)) - set(codes(good))

@@ -12,7 +12,7 @@ import torch
 
 from shardviz.errors import InputError
 from shardviz.ids import Batch, Ids, MemoryShare, Share
-from shardviz.io import as_ids, is_rows, names_files
+from shardviz.io import as_ids, is_rows, names_files, open_rows
 from shardviz.splits.model import libraries
 from shardviz.splits.model.columns import ChosenColumns, edge_table, node_table, pair_table, untyped
 from shardviz.splits.model.graph import (
@@ -174,6 +174,10 @@ def _is_one_value(value: Any) -> bool:
 def _value_table(data: Any, name: str) -> Share:
     if isinstance(data, Mapping):
         return _paired(list(data), list(data.values()), name)
+    if names_files(data) and (rows := open_rows(data)).is_text_file and [*rows.columns] == ["0"]:
+        values = Ids.of_column(rows.read()["0"])  # a line for each node, as METIS and OGB write
+        batch = Batch([Ids(torch.arange(values.rows)), values], values.rows)
+        return MemoryShare(batch.flattened().columns)
     if is_table(data):
         return pair_table(data, name)
     if getattr(data, "shape", ())[1:] == (1,):  # as OGB has them

@@ -9,7 +9,7 @@ from shardviz.errors import InputError
 from shardviz.runtime import PerRank, Ranks, Team, team_for
 from shardviz.splits.analysis import distribute_all, lifted
 from shardviz.splits.model import libraries
-from shardviz.splits.model.inputs import ArgumentShare, GraphReader, Read
+from shardviz.splits.model.inputs import ArgumentShare, Read
 from shardviz.splits.partition import model, on_rank
 from shardviz.splits.partition.model import PartitionOptions
 from shardviz.splits.partition.on_rank.scoring import GraphPart
@@ -85,7 +85,7 @@ def _distribute(
             seed=whole("seed", given["seed"], 0),
             partition=model.checked_partition(given["parts"], asked, team.size),
         )
-        reader = GraphReader(src=given["src"], dst=given["dst"])
+        reader = model.PairReader(src=given["src"], dst=given["dst"])
         reads: list[Read] = [(edges, partial(model.graph_listings, reader))]
         if (train := model.carried_train(edges) if train is None else train) is not None:
             reads.append((train, model.train_listings))

@@ -5,10 +5,14 @@ from typing import Any
 
 from shardviz.checks import is_whole, whole
 from shardviz.errors import InputError
+from shardviz.ids import Share
+from shardviz.io import open_rows
 from shardviz.runtime.team import LARGEST_WORLD
+from shardviz.splits.audit.model.columns import named_relation, unnamed_relation
 from shardviz.splits.audit.model.listings import AuditReader
 from shardviz.splits.model import libraries
-from shardviz.splits.model.inputs import GraphReader, Listing
+from shardviz.splits.model.columns import edge_table, with_columns
+from shardviz.splits.model.inputs import GraphReader, Listing, is_table
 from shardviz.splits.model.partition import Partition, read_book
 
 MODULO = "modulo"
@@ -62,6 +66,20 @@ def checked_fanout(fanout: Any) -> tuple[int, ...]:
         )
     fix = "-1 takes every neighbour."
     return tuple(whole("A fanout", hop, EVERY_NEIGHBOUR, LARGEST_FANOUT, fix) for hop in hops)
+
+
+class PairReader(GraphReader):
+    """Reads edges, of which a knowledge graph's relations are no end."""
+
+    def edge_table(self, data: Any, name: str) -> Share:
+        if self.src is None and is_table(data):
+            rows = open_rows(data)
+            if relation := named_relation(rows) or unnamed_relation(rows):
+                others = rows.select(one for one in rows.columns if one != relation)
+                ends = edge_table(others, self.src, self.dst)
+                guess = f"Read triples as edges, without their relation in column {relation!r}."
+                return with_columns(data, rows, list(ends.names), f"{guess} {ends.guess}".strip())
+        return super().edge_table(data, name)
 
 
 def graph_listings(reader: GraphReader, data: Any) -> list[Listing]:

@@ -25,5 +25,14 @@ AuditCheck = Literal[
 
 
 def training_split(splits: list[str]) -> int:
-    """The split that is named like "train", or else the first. The others are held out."""
-    return next((index for index, name in enumerate(splits) if "train" in name.lower()), 0)
+    """The split that is named most like "train", or else the first. The others are held out.
+
+    >>> training_split(["test", "pretrain", "train"])
+    2
+    """
+    alike = sorted(named_like_train(splits), key=lambda name: (name != "train", len(name)))
+    return splits.index(alike[0]) if alike else 0
+
+
+def named_like_train(splits: list[str]) -> list[str]:
+    return [name for name in splits if "train" in name.lower()]

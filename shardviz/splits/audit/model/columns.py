@@ -90,10 +90,10 @@ def named_relation(rows: Rows) -> str | None:
 
 
 def unnamed_relation(rows: Rows) -> str | None:
-    """Of three columns with no names, the text that is never a node: the second, or the third."""
-    if len(rows.columns) != 3 or not all(name.isdecimal() for name in rows.columns):
+    """Of columns with no names, the text that is never a node: the second, or the third."""
+    if len(rows.columns) < 3 or not all(name.isdecimal() for name in rows.columns):
         return None
-    head, second, third = rows.columns
+    head, second, third = rows.columns[:3]
     found = [
         one
         for one, tail in ((second, third), (third, second))
@@ -101,10 +101,11 @@ def unnamed_relation(rows: Rows) -> str | None:
     ]
     if not found or not rows.count() or third not in rows.id_columns():  # dates, say
         return second if second in found and rows.dtype(head) != "string" else None
-    sample = rows.slice(0, min(SAMPLE_ROWS, rows.count())).read()
+    sample = rows.select(rows.columns[:3]).slice(0, min(SAMPLE_ROWS, rows.count())).read()
     seen = {name: set(Ids.of_column(ids).spelled().tolist()) for name, ids in sample.items()}
     # A few names may be both, as in a graph that describes its own relations.
     found = [one for one in found if 2 * len(seen[one] & seen[head]) <= len(seen[one]) - 1]
-    if len(found) == 2 and 4 * len(seen[third]) <= len(seen[second]):
-        return None  # users, items and what they did; or few tails for many relations
+    is_third_apart = third in found or rows.dtype(third) != "string"
+    if second in found and is_third_apart and 4 * len(seen[third]) <= len(seen[second]):
+        return None  # users, items, and a rating or what they did
     return found[0] if found else None

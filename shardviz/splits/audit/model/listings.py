@@ -88,14 +88,23 @@ class AuditReader(GraphReader):
         return audit_columns(data, rows, ends.names, extras, guess)
 
     def _are_bare_triples(self, data: Any) -> bool:
-        """Tuples of three; or an N × 3 array, if `relation` says which column is the relation."""
+        """Rows of three. An array of numbers could be anything, so it needs `relation`."""
         if isinstance(data, np.ndarray | torch.Tensor):
-            return data.shape[1:] == (3,) and is_whole(self.relation)
+            if data.shape[1:] != (3,) or self.relation is False:
+                return False
+            if self.relation is None and len(data) > 2 and not isinstance(data[0, 1], str):
+                raise InputError(
+                    f"An array of the shape {tuple(data.shape)} is not 2 × E edges. If its rows "
+                    "are triples, give the relation's position: relation=1."
+                )
+            return self.relation is not None or len(data) != 2
         if not isinstance(data, list | set | frozenset) or not data:
             return False
         is_sure = len(data) != 2 or self.relation is not None  # rather than two rows of ends
         return all(
-            isinstance(row, tuple) and len(row) == 3 and (is_sure or isinstance(row[1], str))
+            isinstance(row, tuple | list)
+            and len(row) == 3
+            and (is_sure or (isinstance(row, tuple) and isinstance(row[1], str)))
             for row in data
         )
 
@@ -170,6 +179,8 @@ class AuditReader(GraphReader):
         ]
 
     def _are_edges(self, data: Any) -> bool:
+        if _is_mask(data):
+            return False
         if isinstance(data, Mapping) or libraries.is_networkx(data) or self._are_bare_triples(data):
             return True
         if is_table(data):
@@ -179,7 +190,7 @@ class AuditReader(GraphReader):
             extras = self._extras(rows)
             return "relation" in extras or holds_edges(_without(rows, [extras.get("time")]))
         if hasattr(data, "shape"):
-            return len(data.shape) == 2 and not _is_mask(data)
+            return len(data.shape) == 2
         is_two_rows = isinstance(data, list | tuple) and len(data) == 2 and all(map(is_row, data))
         return is_two_rows or (is_pairs(data) and len(data) > 0)
 
@@ -304,7 +315,7 @@ def _counted_out(nodes: Any) -> Any:
 def _is_mask(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return len(data) > 0 and isinstance(data[0], bool | np.bool_)
-    dtype = str(getattr(data, "dtype", ""))
+    dtype = "" if is_table(data) else str(getattr(data, "dtype", ""))
     return "bool" in dtype or (dtype.endswith("uint8") and not (data > 1).any())  # as DGL has them
 
 

@@ -151,7 +151,7 @@ class TimedRows:
         user, split, older = (
             joined([part[at] for part in self._users], self._reading.device) for at in range(3)
         )
-        parts, counts = [], []
+        parts, counts = [[user[:0]] * 4], []  # an empty table has no splits
         for index in range(len(self._reading.splits)):
             chosen = split == index
             keys, rows = sums_by_key(user[chosen], torch.ones_like(user[chosen]))

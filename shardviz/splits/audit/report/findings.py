@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from shardviz.report import Finding
-from shardviz.splits.audit.model import AuditCheck, training_split
+from shardviz.splits.audit.model import AuditCheck, named_like_train, training_split
 from shardviz.splits.audit.report.facts import CHECKS, AuditFacts
 from shardviz.splits.audit.report.frames import FURTHER, totals_by_split
 from shardviz.splits.report import findings
@@ -94,13 +94,14 @@ def _assumptions(facts: AuditFacts) -> Iterator[Finding]:
             "The edges were taken to go between users and items, so an id in both columns is two "
             "nodes. If they are one type, pass each split as {('user', 'to', 'user'): ...}.",
         )
-    train = facts.splits[training_split(facts.splits)] if facts.splits else "train"
-    if set(facts.more_checks) - {"shared_negatives"} and "train" not in train.lower():
+    alike = named_like_train(facts.splits)
+    if facts.splits and set(facts.more_checks) - {"shared_negatives"} and len(alike) != 1:
         yield Finding(
             "training-split-guessed",
             "info",
-            f"No split is named like 'train', so the first, {quoted(train)}, was taken for it. "
-            "Rename the split that the model trains on.",
+            f"{'Several splits are' if alike else 'No split is'} named like 'train'. "
+            f"{quoted(facts.splits[training_split(facts.splits)])} was taken for it, and the "
+            "others as held out. Put all that the model trains on in one split named 'train'.",
         )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardviz.collectives import all_gather, rank_and_size, together
 from shardviz.collectives.groups import Group
+from shardviz.errors import InputError
 from shardviz.ids import Batch, share_bounds
 from shardviz.ids.sets import DistinctBuffer, distinct, distinct_rows, joined, where
 from shardviz.splits.model.graph import EdgeType
@@ -48,6 +49,7 @@ class PartitionReading(ShareReading):
         self._skew = 0  # a checksum of the edges, in which an edge and its reverse cancel out
         self.drawn: list[KeptEdges] = []
         self.has_train = False
+        self._graph_types: list[str] = []
         with together(group):
             listings = [source.listing for source in self.sources(shares)]
             room = MOST_KEPT_EDGES // max(1, sum(one.role == "edges" for one in listings))
@@ -58,6 +60,8 @@ class PartitionReading(ShareReading):
 
     def _read(self, listing: Listing, room: int) -> None:
         self.has_train |= listing.role == "train"
+        if listing.role != "train":
+            self._graph_types += listing.types
         for batch in self.batches(listing):
             if not len(batch.columns[0]):
                 continue
@@ -118,9 +122,16 @@ class PartitionReading(ShareReading):
             f"fanout={options.fanout}, undirected={options.undirected}, "
             f"batch_size={options.batch_size}, seed={options.seed})"
         )
-        mine = terms, self.has_train, list(self._edges), self._skew
-        everyones, trains, edge_types, skews = zip(*all_gather(mine, self.group), strict=True)
+        mine = terms, self.has_train, list(self._edges), self._skew, self._graph_types
+        gathered = all_gather(mine, self.group)
+        everyones, trains, edge_types, skews, node_types = zip(*gathered, strict=True)
         require_same_options(everyones)
+        known = union([*node_types, book])
+        if strays := [name for name in self.names if name not in known]:
+            raise InputError(
+                f"train= has nodes of the type {strays[0]!r}, but the graph's types are {known}. "
+                "Pass it as a dict by those types, or plain for a graph without types."
+            )
         self.has_train, self.edge_types = any(trains), union(edge_types)
         self.adds_reverses = options.undirected and sum(skews) % 2**64 != 0
         self.types = union([self.names, book])
