@@ -40,4 +40,8 @@ class Batch:
 
     def row_numbers(self) -> torch.Tensor:
         """The row of each entry of a flattened batch, counted from the batch's first."""
-        return torch.arange(self.rows) if self.row_of is None else torch.from_numpy(self.row_of)
+        return (
+            torch.arange(self.rows, device="cpu")
+            if self.row_of is None
+            else torch.from_numpy(self.row_of)
+        )

@@ -40,7 +40,7 @@ def _integers(column: io.IdColumn, name: str) -> torch.Tensor:
             f"{name} holds text, such as {str(ids.values[0])[:40]!r}, but embedding ids are "
             "integers. Turn them into the numbers that your model is given."
         )
-    return torch.zeros(0, dtype=torch.int64) if ids.is_text else ids.values
+    return torch.zeros(0, dtype=torch.int64, device="cpu") if ids.is_text else ids.values
 
 
 def widened(ids: torch.Tensor) -> torch.Tensor:

@@ -241,6 +241,6 @@ def warm_up() -> None:
     counter = engine.counter(engine.zeros(0, 4))
     counter.add(ids, edges[:1], edges[1:])
     engine.weigh(route, ids, counter.close(), engine.zeros(2, 3))
-    ones = torch.ones(1, dtype=torch.int64)
+    ones = torch.ones(1, dtype=torch.int64, device="cpu")
     for lengths in (ones.int(), ones):
         bucketize(lengths, ones, Layout(route.table, 1))

@@ -63,7 +63,7 @@ def input_dist(
     by_feature = sent.lengths.view(size, len(batch.lengths)).split(batch.batch_sizes, dim=1)
     sums = [part.sum(1, dtype=part.dtype) for part in by_feature]
     ids_out = torch.stack(sums, 1).cpu().long()
-    samples_out = torch.tensor(batch.batch_sizes).expand(size, -1)
+    samples_out = torch.tensor(batch.batch_sizes, device="cpu").expand(size, -1)
     ones = [1] * size
     with own_gpu(group, sent.ids):
         sizes_in = exchange(torch.stack([samples_out, ids_out], 1), ones, group, ones)[0]

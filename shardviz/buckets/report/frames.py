@@ -270,7 +270,7 @@ def _slices(placement: TablePlacement, summary: Summary, index: int) -> Columns:
 def _hot_ids(placement: TablePlacement, summary: Summary, index: int) -> Columns:
     ids, counts = summary.hot[index].T if summary.hot else np.zeros((2, 0), np.int64)
     route = placement.route
-    ranks = placement.holders[0, route.ranks(route.cells(torch.tensor(ids))).numpy()]
+    ranks = placement.holders[0, route.ranks(route.cells(torch.tensor(ids, device="cpu"))).numpy()]
     share = counts / max(summary.cells[index].sum(), 1)
     return {"id": ids, "rank": ranks, "count": counts, "share": share}
 

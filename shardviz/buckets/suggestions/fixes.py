@@ -96,9 +96,9 @@ def deduplicate(ids):
 def hot_tensors(candidates: Mapping[str, CandidateFix]) -> dict[str, torch.Tensor]:
     """By table: the hot ids over their new rows, or the ids to replicate."""
     return {
-        name: torch.tensor([candidate.remap.hot, candidate.remap.hot_rows])
+        name: torch.tensor([candidate.remap.hot, candidate.remap.hot_rows], device="cpu")
         if candidate.remap and candidate.remap.hot
-        else torch.tensor(candidate.replicated, dtype=torch.int64)
+        else torch.tensor(candidate.replicated, dtype=torch.int64, device="cpu")
         for name, candidate in candidates.items()
     }
 

@@ -59,7 +59,7 @@ def graph_nodes(graph: Any) -> dict[str, Any]:
     if is_networkx(graph):
         return {NODE: list(_with_plain_ids(graph))}
     return {
-        name: store["n_id"] if "n_id" in store else torch.arange(store.num_nodes or 0)
+        name: store["n_id"] if "n_id" in store else torch.arange(store.num_nodes or 0, device="cpu")
         for name, store in node_stores(graph).items()
     }
 

@@ -84,7 +84,7 @@ class Partition:
         """For types whose ids are small: ranks by id + 1, between two slots that hold none."""
         dtype = torch.int8 if self.world_size <= 2**7 else torch.int32
         return {
-            name: torch.full((int(keys[-1]) + 3,), -1, dtype=dtype).index_put_(
+            name: torch.full((int(keys[-1]) + 3,), -1, dtype=dtype, device="cpu").index_put_(
                 (keys + 1,), ranks.to(dtype)
             )
             for name, (keys, ranks) in (self.book or {}).items()
@@ -103,7 +103,10 @@ def read_book(data: Any, world_size: int, argument: str) -> Book:
 
 
 def _page(listing: Listing, world_size: int, argument: str) -> tuple[Tensor, Tensor]:
-    keys, ranks = [torch.empty(0, dtype=torch.int64)], [torch.empty(0, dtype=torch.int32)]
+    keys, ranks = (
+        [torch.empty(0, dtype=torch.int64, device="cpu")],
+        [torch.empty(0, dtype=torch.int32, device="cpu")],
+    )
     for batch in listing.batches():
         nodes, values = batch.columns
         outside = (values.keys < 0) | (values.keys >= world_size) | values.is_text

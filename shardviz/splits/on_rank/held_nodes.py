@@ -134,9 +134,9 @@ class HeldNodes(ShareReading):
             each, keys = held[ANY_HOLDER]
             return HeldKeys(*each.cpu().unique_consecutive(return_counts=True), keys)
         holders = sorted(held)
-        counts = torch.tensor([len(held[holder][0]) for holder in holders]).long()
+        counts = torch.tensor([len(held[holder][0]) for holder in holders], device="cpu").long()
         keys = joined([held.pop(holder)[0].long() for holder in holders], self.device)
-        return HeldKeys(torch.tensor(holders).long(), counts, keys)
+        return HeldKeys(torch.tensor(holders, device="cpu").long(), counts, keys)
 
     def _send_home(self, node_type: str) -> None:
         """On every rank: move each holder's keys to the one rank that stands for it."""
@@ -146,7 +146,9 @@ class HeldNodes(ShareReading):
             held.holders * size // world_size,
             torch.stack([held.holders, held.counts], 1),
         )
-        counts = torch.zeros(size, dtype=torch.int64).index_add_(0, homes, held.counts)
+        counts = torch.zeros(size, dtype=torch.int64, device="cpu").index_add_(
+            0, homes, held.counts
+        )
         keys, _ = exchange(held.keys, counts, self.group)
         del held
         holders, counts = exchange(sizes, homes.bincount(minlength=size), self.group)[0].T

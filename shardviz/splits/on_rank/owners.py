@@ -50,7 +50,9 @@ class Owners:
         # Staggered, or ranks with like keys would all sample the same few quantiles.
         mine = torch.cat([column[rank * step // self.size :: step] for column in keys])
         sample = torch.cat([*all_gather(mine, group), mine.new_zeros(1)]).sort().values
-        self._bounds = sample[torch.arange(1, parts) * len(sample) // parts].to(mine.device)
+        self._bounds = sample[torch.arange(1, parts, device="cpu") * len(sample) // parts].to(
+            mine.device
+        )
 
     def deliver(self, keys: Tensor, *columns: Tensor) -> Iterator[list[Tensor]]:
         """Send rows to their keys' owners. Each round yields the columns that came, unsorted."""

@@ -120,13 +120,17 @@ def _in_samples(before: ComparedSplit, after: ComparedSplit) -> dict[str, SplitC
 def _sampled(side: ComparedSplit, name: str) -> tuple[np.ndarray, Any, Any]:
     """A type's sampled nodes in the order of their keys: ids, keys and masks."""
     if name not in side.facts.types or not (side.members["type"] == name).any():
-        return np.empty(0, np.int64), torch.empty(0).long(), torch.empty(0).byte()
+        return (
+            np.empty(0, np.int64),
+            torch.empty(0, device="cpu").long(),
+            torch.empty(0, device="cpu").byte(),
+        )
     rows = members_of(side.facts, side.members, name).drop_duplicates(["node", "split"])
     bits = rows["split"].map({split: 1 << bit for bit, split in enumerate(SPLITS)})
     masks = bits.astype(np.uint8).groupby(rows["node"]).sum()
     ids = Ids.of(masks.index.to_numpy(), "ids")
     ascending = order(ids.keys)
-    mask_tensor = torch.tensor(masks.to_numpy(np.uint8))
+    mask_tensor = torch.tensor(masks.to_numpy(np.uint8), device="cpu")
     return ids.spelled()[ascending.numpy()], ids.keys[ascending].long(), mask_tensor[ascending]
 
 

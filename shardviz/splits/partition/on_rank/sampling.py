@@ -43,7 +43,7 @@ class NeighbourSampler:
 
     def __init__(self, reading: PartitionReading, train: dict[str, Tensor]) -> None:
         self._reading, self._options, self._group = reading, reading.options, reading.group
-        self._salt = int(mix(torch.tensor([self._options.seed])))
+        self._salt = int(mix(torch.tensor([self._options.seed], device="cpu")))
         per_step = reading.partition.world_size * self._options.batch_size
         self.batches = max(1, min(MOST_BATCHES, WAVE // per_step))
         self._seeds = self._first_batches(train)

@@ -119,7 +119,11 @@ def _drawn(reading: PartitionReading) -> list[tuple[str, str, int, str, str, int
     if rank_and_size(reading.group)[0]:
         return []
     ends = {
-        (name, key): (name, str(spelled[name, key]), int(reading.owners(torch.tensor([key]), name)))
+        (name, key): (
+            name,
+            str(spelled[name, key]),
+            int(reading.owners(torch.tensor([key], device="cpu"), name)),
+        )
         for name, key in nodes
     }
     return [(*ends[src], *ends[dst]) for src, dst in edges]
