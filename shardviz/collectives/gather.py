@@ -16,7 +16,14 @@ import numpy as np
 import torch
 
 from shardviz.collectives.codec import Message, decode, encode
-from shardviz.collectives.groups import CPU, Group, own_gpu, rank_and_size, wire_device
+from shardviz.collectives.groups import (
+    CPU,
+    Group,
+    own_gpu,
+    rank_and_size,
+    refuse_group_as,
+    wire_device,
+)
 from shardviz.collectives.transport import gather_bytes, gather_equal
 from shardviz.errors import InputError
 from shardviz.text import name_ranks
@@ -50,6 +57,7 @@ def broadcast(
 
     `src` counts within `group`. Only that rank needs a value, of any kind that `all_gather` takes.
     """
+    refuse_group_as("src", src)
     rank, size = rank_and_size(group)
     is_rank = isinstance(src, Integral) and 0 <= src < size
 

@@ -48,6 +48,12 @@ def rank_and_size(group: Group = None) -> tuple[int, int]:
     )
 
 
+def refuse_group_as(argument: str, value: Any) -> None:
+    """At once, since telling the whole world would hang the ranks of a sub-group."""
+    if isinstance(value, dist.ProcessGroup):
+        raise InputError(f"The second argument is {argument}. Pass the process group as group=.")
+
+
 def current_gpu() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 

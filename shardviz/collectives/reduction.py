@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardviz.collectives.gather import gather_values
-from shardviz.collectives.groups import Group, own_gpu, rank_and_size, wire_device
+from shardviz.collectives.groups import Group, own_gpu, rank_and_size, refuse_group_as, wire_device
 from shardviz.collectives.tensors import is_dense
 from shardviz.collectives.transport import NATIVE_DTYPES
 from shardviz.errors import InputError, unknown
@@ -55,12 +55,13 @@ def all_reduce(value: Any, op: str = "sum", group: Group = None) -> Any:
     dtype on every rank. Tensors keep their dtype, so a sum of bools is their "or". The input is
     never changed.
     """
+    refuse_group_as("op", op)
     with own_gpu(group, value):
         return _all_reduce(value, op, group)
 
 
 def _all_reduce(value: Any, op: str, group: Group) -> Any:
-    name = str(op).lower()
+    name = (op.name if isinstance(op, dist.ReduceOp.RedOpType) else str(op)).lower()
     native = is_dense(value) and _is_native(value.dtype, name) and rank_and_size(group)[1] > 1
 
     def contribution() -> Any:
@@ -127,7 +128,7 @@ def combine(values: Sequence[Any], op: Reduction) -> Any:
     if isinstance(first, torch.Tensor):
         return _combine_tensors([value.to(first.device) for value in values], op)
     if isinstance(first, np.ndarray):
-        return reduce(op.of_arrays, values)
+        return np.asarray(reduce(op.of_arrays, values))  # numpy makes a scalar of one with no dims
     return _combine_numbers(values, op)
 
 

@@ -1,4 +1,4 @@
-"""What this machine has room for, inside a container too."""
+"""What this machine has room for, inside a container or a Slurm job too."""
 
 import contextlib
 import math
@@ -17,43 +17,51 @@ _FRESH_RANK = 300 * _MB
 _PAIR = 8 << 10  # gloo connects every rank to every other
 _CUDA_RANK = 700 * _MB  # a CUDA context, on the GPU and about as much again on the host
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
-# Limit, use and the reclaimable part of it, in version 2 and version 1 of control groups.
+# Controller, limit, use and the statistics' prefix, in version 2 and version 1 of control groups.
 _MEMORY_FILES = [
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    (
-        "memory/memory.limit_in_bytes",
-        "memory/memory.usage_in_bytes",
-        "memory/memory.stat",
-        "total_inactive_file",
-    ),
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 ]
-_CPU_FILES = [("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
+_CPU_FILES = [("", "cpu.max"), ("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
 
 
 def cores() -> int:
     """The cores that this process may use."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for names in _CPU_FILES:
-        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
-            quota, period = map(int, " ".join(map(_read, names)).split())
-            if quota > 0:
-                return min(count or 1, math.ceil(quota / period))
-    return count or 1
+    count = count or 1
+    for controller, *names in _CPU_FILES:
+        for group in _control_groups(controller):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
+                text = " ".join((group / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                count = min(count, math.ceil(quota / period)) if quota > 0 else count
+    return count
 
 
 def free_memory() -> int:
     """The bytes that new processes can have."""
     free = psutil.virtual_memory().available
-    for limit, used, statistics, reclaimable in _MEMORY_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            cache = dict(line.split() for line in _read(statistics).splitlines())[reclaimable]
-            free = min(free, int(_read(limit)) - int(_read(used)) + int(cache))
+    for controller, limit, used, prefix in _MEMORY_FILES:
+        for group in _control_groups(controller):
+            with contextlib.suppress(OSError, ValueError):
+                room = int((group / limit).read_text()) - int((group / used).read_text())
+                counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                cached = (counts.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+                free = min(free, room + sum(map(int, cached)))
     return max(free, 0)
 
 
-def _read(name: str) -> str:
-    return (_CGROUP / name).read_text()
+def _control_groups(controller: str) -> list[Path]:
+    """This process's own and those above it. A container sees its own as the root."""
+    own = Path()
+    with contextlib.suppress(OSError, ValueError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+    return [_CGROUP / controller / group for group in (own, *own.parents)]
 
 
 def check_memory(size: int, device: str, *, forked: bool, has_template: bool) -> None:

@@ -6,7 +6,8 @@ import pkgutil
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from shardviz.checks import whole
@@ -213,8 +214,10 @@ class Cluster:
         shared = serialized((fn, args), "The function, a variable that it uses, or an argument")
         if items is None:
             return [[shared]] * self.size
-        listed = list(items)
-        self._check_count(len(listed), "There are")
+        listed = list(items if isinstance(items, Sized) else islice(items, self.size + 1))
+        self._check_count(
+            len(listed), "There are" if isinstance(items, Sized) else "The iterator gave"
+        )
         return [[shared, serialized(item, f"Item {rank}")] for rank, item in enumerate(listed)]
 
     def _check_count(self, count: int, subject: str) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardviz.collectives import all_gather, all_reduce
+from shardviz.collectives import all_gather, all_reduce, broadcast
 from shardviz.collectives.reduction import OPS, combine
 from shardviz.collectives.transport import NATIVE_DTYPES
 from tests.collectives.values import DTYPES, exactly, refusal
@@ -112,3 +112,18 @@ def test_containers_are_reduced_item_by_item(cluster):
 def test_a_lone_array_is_copied():
     mine = np.ones(2)
     assert not np.shares_memory(all_reduce(mine), mine)
+
+
+def test_a_group_in_the_place_of_the_op_or_source_does_not_hang(cluster):
+    def mistake():
+        pair = dist.new_group([0, 1])
+        if dist.get_rank() < 2:
+            return refusal(all_reduce, 1, pair), refusal(broadcast, 1, pair)
+        return None
+
+    assert all("as group=" in message for message in cluster.run(mistake)[1])
+
+
+def test_torchs_names_for_ops_and_arrays_with_no_dims(cluster):
+    total = cluster.run(lambda: all_reduce(np.array(dist.get_rank()), dist.ReduceOp.MAX))[0]
+    assert type(total) is np.ndarray and total == 3

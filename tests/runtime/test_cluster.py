@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import itertools
 import os
 import random
 import subprocess
@@ -142,6 +143,7 @@ def test_a_bad_call_is_refused(cluster):
     for call, message in [
         (lambda: cluster.run(3), "3 is not a function"),
         (lambda: cluster.map(str, [1, 2]), "2 items for 4 ranks"),
+        (lambda: cluster.map(str, itertools.count()), "iterator gave 5 items for 4 ranks"),
         (lambda: cluster.map(str, 4), "got 4 as items"),
         (lambda: cluster.run(lambda: lock), "cannot be sent.*lock"),
         (lambda: cluster.run(lambda: cluster.size), "a Cluster stays"),
@@ -170,13 +172,23 @@ def test_a_bad_call_is_refused(cluster):
             "cpu/cpu.cfs_quota_us": "100000\n",
             "cpu/cpu.cfs_period_us": "100000\n",
         },
+        {  # a Slurm job, whose limits stand above the step that this process is in
+            "own": "0::/slurm/job_7/step_0\n",
+            "slurm/job_7/step_0/memory.max": "max\n",
+            "slurm/job_7/step_0/cpu.max": "max 100000\n",
+            "slurm/job_7/memory.max": "2147483648\n",
+            "slurm/job_7/memory.current": "2147483648\n",
+            "slurm/job_7/memory.stat": "active_file 7374182\ninactive_file 100000000\n",
+            "slurm/job_7/cpu.max": "100000 100000\n",
+        },
     ],
 )
 def test_a_containers_limits_count(files, tmp_path, monkeypatch):
     for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(capacity, "_CGROUP", tmp_path)
+    monkeypatch.setattr(capacity, "_MEMBERSHIP", tmp_path / "own")
     assert capacity.cores() == 1
     with pytest.raises(sv.InputError, match=r"16 ranks need .* and 107 MB is free"):
         sv.Cluster(16)

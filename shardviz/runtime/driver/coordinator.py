@@ -160,8 +160,7 @@ class Coordinator:
 
     def _form_group(self) -> None:
         slots = self.pool.slots
-        if any(slot.in_group for slot in slots):
-            self._set_up(slots, process_group.leave)
+        self._set_up(slots, process_group.leave)
         claimed = self._set_up(slots, process_group.claim_device, self.device)
         for slot, (name, _) in zip(slots, claimed, strict=True):
             slot.device = name

@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from shardviz.errors import RankError
+from shardviz.errors import InputError, RankError
 from shardviz.runtime import capacity
 from shardviz.runtime.driver.pool import RankPool, cause_of_death
 from shardviz.runtime.transport.channel import Channel
@@ -80,12 +80,23 @@ def import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
+def _check_folder() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise InputError(
+            "The working folder has been removed, and ranks start in it. Go to another with "
+            "os.chdir."
+        ) from None
+
+
 class LocalPool(RankPool):
     """All slots under one supervisor on this machine, reached over loopback."""
 
     is_local = True
 
     def __init__(self, size: int, device: str) -> None:
+        _check_folder()
         if device == "cuda":
             capacity.check_gpus(size)
         has_template = _template is not None and _template.is_running

@@ -1,5 +1,6 @@
 """The `%%ranks` cell magic."""
 
+import numbers
 import re
 import sys
 import textwrap
@@ -134,6 +135,6 @@ def _ranks_named(word: str, namespace: dict[str, Any]) -> int | Cluster:
     who = int(word) if word.removeprefix("-").isdecimal() else _variable(word, namespace)
     if isinstance(who, Cluster):
         return who
-    if not isinstance(who, int):
+    if not isinstance(who, numbers.Integral):
         raise InputError(f"{word} is a {type(who).__name__}. Give %%ranks a number or a Cluster.")
     return checked_size(who)

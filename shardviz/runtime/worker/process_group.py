@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from shardviz.errors import InputError
+from shardviz.runtime.worker import surroundings
 
 # The notebook keeps time for every call, so the group itself must never give up first.
 _NEVER = datetime.timedelta(days=20)
@@ -36,7 +37,7 @@ def claim_device(kind: str) -> tuple[str, str]:
         )
     # `leave` aborts the group, which NCCL's watchdog must not do too. torchrun sets this to 1.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+    index = surroundings.place.local_rank % torch.cuda.device_count()
     torch.cuda.set_device(index)
     collectives.use_device(f"cuda:{index}")
     uuid = torch.cuda.get_device_properties(index).uuid
@@ -74,8 +75,8 @@ def join(store_address: tuple[str, int], backend: str, is_local: bool) -> None:
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo",
         store=store,
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
+        rank=surroundings.place.rank,
+        world_size=surroundings.place.size,
         timeout=_NEVER,
         device_id=rank_device() if backend == "nccl" else None,
     )
@@ -97,19 +98,21 @@ def leave() -> None:
     import torch.distributed as dist
 
     global _hosted_store
-    if is_joined() and "nccl" in dist.get_backend_config():
+    if dist.is_initialized() and "nccl" in dist.get_backend_config():
         # Destroying would wait for kernels that will never end.
         dist.distributed_c10d._abort_process_group()
-    if is_joined():
+    if dist.is_initialized():
         dist.destroy_process_group()
     _hosted_store = None
     gc.collect()  # a group's sockets stay open until the last reference to it goes
 
 
 def is_joined() -> bool:
+    """Whether this rank has its own place in the default group. Users' code may make another."""
     import torch.distributed as dist
 
-    return dist.is_initialized()
+    place = surroundings.place
+    return dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) == place[:2]
 
 
 def gpu_memory() -> int | None:

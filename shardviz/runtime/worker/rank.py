@@ -21,6 +21,8 @@ from shardviz.runtime.transport.serialization import Payload, pack, unpack
 from shardviz.runtime.worker import process_group, surroundings
 from shardviz.runtime.worker.output import Capture, done_here, set_progress
 
+# Training code handles SIGUSR1 and SIGUSR2 itself, since Slurm sends them before it ends a job.
+STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGINFO", 0)
 _UPDATE_EVERY = 0.25  # seconds
 _PR_SET_PDEATHSIG = 1
 _MOST_MEMBERS, _DEEPEST_GROUP = 8, 4  # of exception groups
@@ -40,9 +42,9 @@ _PEER_IS_GONE = (
 def serve(
     address: tuple[str, int], token: str, info: RankInfo, stack_file: int, lifeline: int
 ) -> None:
-    """Be this rank. SIGUSR1 writes its stack to `stack_file`, even while C code holds the GIL."""
+    """Be this rank. STACK_SIGNAL writes its stack to `stack_file`, even while C holds the GIL."""
     _end_with_supervisor(lifeline)
-    faulthandler.register(signal.SIGUSR1, stack_file, all_threads=True)
+    faulthandler.register(STACK_SIGNAL, stack_file, all_threads=True)
     faulthandler.enable(2, all_threads=False)
     _settle_in(info)
     hello = {"role": "rank", "rank": info.rank, "generation": info.generation, "pid": os.getpid()}
@@ -69,12 +71,7 @@ def _settle_in(info: RankInfo) -> None:
     import pyarrow
     import torch
 
-    os.environ.update(
-        RANK=str(info.rank),
-        WORLD_SIZE=str(info.size),
-        LOCAL_RANK=str(info.local_rank),
-        LOCAL_WORLD_SIZE=str(info.local_size),
-    )
+    surroundings.settle(info)
     threads = max(1, capacity.cores() // info.local_size)
     torch.set_num_threads(threads)
     pyarrow.set_cpu_count(threads)
@@ -93,7 +90,6 @@ class _Worker:
         self._pid = os.getpid()
         process_group.address = channel.socket.getsockname()[0]
         os.register_at_fork(after_in_child=channel.close)  # only the rank speaks for the rank
-        surroundings.remember()
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
@@ -130,7 +126,7 @@ class _Worker:
             result = function(*own, *args)
             if os.getpid() != self._pid:
                 sys.exit()
-            return pack(result)
+            return _packed(result)
         finally:
             self._interruptible = False
 
@@ -155,6 +151,14 @@ class _Worker:
                 self._channel.send(update)
             except OSError:
                 os._exit(1)
+
+
+def _packed(result: Any) -> Payload:
+    try:
+        return pack(result)
+    except Exception as error:
+        error.add_note("The result cannot be sent to the notebook. Return plain data or tensors.")
+        raise
 
 
 def _end_child(error: BaseException) -> NoReturn:
@@ -203,7 +207,7 @@ def _is_follow_on(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(_is_follow_on, error.exceptions))
     if isinstance(error, RankError):
-        return error.rank not in (None, int(os.environ["RANK"]))
+        return error.rank not in (None, surroundings.place.rank)
     if isinstance(error, RuntimeError):
         return any(sign in str(error.args) for sign in _PEER_IS_GONE)
     return isinstance(error, KeyboardInterrupt)

@@ -23,7 +23,7 @@ from shardviz.runtime import capacity
 from shardviz.runtime.transport.channel import Channel
 from shardviz.runtime.transport.messages import Exit, Frame, Memory, RankInfo, Stacks
 from shardviz.runtime.worker import output
-from shardviz.runtime.worker.rank import serve
+from shardviz.runtime.worker.rank import STACK_SIGNAL, serve
 
 _TICK = 0.05  # seconds between looks at the ranks
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -217,7 +217,7 @@ class RankProcess:
 
     def ask_for_stack(self) -> None:
         self._stack.truncate(0)
-        self.send_signal(signal.SIGUSR1)
+        self.send_signal(STACK_SIGNAL)
 
     def stack(self) -> list[Frame]:
         """The main thread's frames as written so far, outermost first."""
