@@ -1,5 +1,6 @@
 """The private API of torch's that tracing leans on."""
 
+import ctypes
 import functools
 import inspect
 import os
@@ -56,7 +57,6 @@ try:
     FSDP_UNSHARD = _code(FSDPParamGroup.unshard)
     FSDP_REDUCE = _code(FSDPParamGroup.post_backward)
     storage_at = torch._C._construct_storage_from_data_pointer
-    swap_memory: Any = torch.UntypedStorage._swap_data_ptr_  # type: ignore[attr-defined]
     all_to_all = torch.ops._dtensor.shard_dim_alltoall
     WAIT = torch.ops._c10d_functional.wait_tensor.default
     without_function_modes = torch._C.DisableTorchFunction
@@ -177,6 +177,23 @@ def storage_of(tensor: torch.Tensor) -> Any:
     """An object that a tensor shares with its views, and with a DTensor made of it."""
     local = tile(tensor)
     return local.untyped_storage() if torch._C._has_storage(local) else local
+
+
+def swap_memory(first: Any, second: Any) -> None:
+    """Exchange two storages' memory, under every tensor that views them."""
+    if hasattr(first, "_swap_data_ptr_"):
+        first._swap_data_ptr_(second)
+        return
+    # torch 2.11 has no such call. After a StorageImpl's vtable and reference count come its
+    # pointer, deleter, context, device, size, flags and allocator, in a word each.
+    ours, theirs = ((ctypes.c_uint64 * 7).from_address(one._cdata + 16) for one in (first, second))
+    for fields, storage in ((ours, first), (theirs, second)):
+        if (fields[0], fields[4]) != (storage.data_ptr(), storage.nbytes()):
+            raise ShardvizError(
+                f"A computed world cannot be traced on torch {torch.__version__}. Trace on real "
+                f"ranks, or install torch {TRIED}."
+            )
+    ours[:], theirs[:] = theirs[:], ours[:]
 
 
 def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Estimate(Report[EstimateFacts]):
     """Whether a program fits, and how long its step is. Make one with `ProgramReport.estimate`.
 
     >>> import jax
-    >>> mesh = jax.sharding.AbstractMesh((8,), ("model",))
+    >>> mesh = jax.sharding.AbstractMesh((8,), ("model",), (jax.sharding.AxisType.Auto,))
     >>> def split(*spec):
     ...     sharding = jax.NamedSharding(mesh, jax.P(*spec))
     ...     return jax.ShapeDtypeStruct((2**14, 2**14), "bfloat16", sharding=sharding)
