@@ -1,6 +1,8 @@
 """Opening saved reports."""
 
+import inspect
 import pkgutil
+from contextlib import suppress
 
 from shardviz.errors import InputError
 from shardviz.report import PathLike, Report
@@ -47,7 +49,15 @@ def load(path: PathLike) -> Report:
     report_class = pkgutil.resolve_name(KINDS[kind])
     try:
         report = report_class._open(*migrated(manifest, frames))
-        repr(report)
+        _try_out(report)
     except Exception as error:  # whatever is missing or mistyped, the cause and fix are the same
         raise damaged(path, error) from error
     return report
+
+
+def _try_out(report: Report) -> None:
+    """A file with the facts of its kind, but not the frames, is to fail now and not in use."""
+    repr(report)
+    for name, _ in inspect.getmembers(type(report), lambda member: isinstance(member, property)):
+        with suppress(InputError, ImportError):  # it needs the original data, or an extra
+            getattr(report, name)

@@ -1,6 +1,8 @@
 import json
 import os
+import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardviz as sv
+from shardviz.loading import KINDS
 from shardviz.report import Comparison, Origin, archive, migrations
 
 FRAME = pd.DataFrame(
@@ -37,7 +40,8 @@ def edited(saved, edit):
         manifest = json.loads(old.read("report.json"))
         edit(manifest)
         new.writestr("report.json", json.dumps(manifest))
-        new.writestr("frames/0.parquet", old.read("frames/0.parquet"))
+        for name in old.namelist()[1:]:
+            new.writestr(name, old.read(name))
     return path
 
 
@@ -135,6 +139,18 @@ def test_an_older_file_goes_through_each_later_migration_in_turn(saved, monkeypa
 def test_mistyped_facts_are_refused_by_name(saved):
     with pytest.raises(sv.InputError, match=r"damaged.*Expected `str`.*title"):
         sv.load(edited(saved, lambda manifest: manifest["facts"].update(title=[])))
+
+
+@pytest.mark.parametrize(
+    "fixture", sorted(Path(__file__).parent.glob("saved/v2-*.shardviz")), ids=lambda path: path.stem
+)
+def test_a_report_of_another_kind_than_it_claims_does_not_open(fixture, tmp_path):
+    copy = Path(shutil.copy(fixture, tmp_path))
+    for kind in KINDS.keys() - {sv.load(copy).kind}:
+        with pytest.raises(sv.InputError, match="is damaged"):
+            sv.load(edited(copy, lambda manifest, kind=kind: manifest.update(kind=kind)))
+    with pytest.raises(sv.InputError, match="is damaged"):
+        sv.load(edited(copy, lambda manifest: manifest.update(frames=[])))
 
 
 @pytest.mark.parametrize("origin", [Origin.read(8, "7 dumps"), Origin.estimated(8, "h100")])

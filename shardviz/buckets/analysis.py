@@ -22,12 +22,14 @@ from shardviz.buckets.suggestions.search import PlanSearch
 from shardviz.checks import flag, whole
 from shardviz.collectives.groups import Group
 from shardviz.errors import InputError, unknown
+from shardviz.io.read_log import logging_reads
 from shardviz.report import Invocation
 from shardviz.runtime import PerRank, Ranks, Team, team_for
 
 MOST_CELLS = 1 << 23  # buckets and shards of all tables together
 
 
+@logging_reads()
 def analyze(
     data: Any,
     tables: Any = None,
@@ -145,8 +147,9 @@ def look_up(report: BucketReport, name: str, id_: int) -> tuple[int | None, int 
     team = team_for(live_group(call.arguments["tables"]) if ranks is None else ranks, data)
     if team.in_job:  # the other ranks are not asking
         return id_, None
-    shares, asked = _shares(data, report.layout, team), (table, id_hash, int(value))
-    parts = team.run(count_id, shares, report.layout.features, *asked, label="Counting an id")
+    with call.same_input():
+        shares, asked = _shares(data, report.layout, team), (table, id_hash, int(value))
+        parts = team.run(count_id, shares, report.layout.features, *asked, label="Counting an id")
     count, total = map(sum, zip(*parts, strict=True))
     if total != report.summary.set_index("table").loc[name, "ids"]:
         raise InputError("The data has changed since it was analyzed. Analyze it again.")
@@ -156,7 +159,13 @@ def look_up(report: BucketReport, name: str, id_: int) -> tuple[int | None, int 
 def _shares(data: Any, layout: Layout, team: Team) -> list[Any]:
     sliced = not (team.in_job or isinstance(data, PerRank))
     source = open_log(data, layout.features).select(layout.features) if sliced else data
-    return team.deal(source, IdLog.part)
+    return _dealt(source, team)
+
+
+def _dealt(data: Any, team: Team) -> list[Any]:
+    if isinstance(data, IdLog) and not data.batched:
+        data.shares[0].count_on(team.size, team.run)
+    return team.deal(data, IdLog.part)
 
 
 def _within_reach(data: Any, team: Team) -> Any:
@@ -210,7 +219,7 @@ def _inferred(data: Any, team: Team, sliced: bool) -> list[Table]:
         names = data.integer_names()
         data = data.select(names) if names else IdLog([], batched=True)
     largest: dict[str, int] = {}
-    for own in team.run(on_rank.largest_ids, team.deal(data, IdLog.part), label="Sizing tables"):
+    for own in team.run(on_rank.largest_ids, _dealt(data, team), label="Sizing tables"):
         largest |= {name: max(id_, largest.get(name, 0)) for name, id_ in own.items()}
     if not largest:
         raise InputError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import shardviz as sv
 from shardviz.errors import unknown
 
 Command = Callable[..., None]
-Opener = Callable[[Sequence[str]], Any]
+Opener = Callable[..., Any]
 
 INPUT = click.Path()  # the reader, which also takes globs, says what is wrong with it
 
@@ -159,6 +160,15 @@ def with_files(command: Command) -> Command:
         ),
         click.option("--missing", multiple=True, help="A text that means no id. Repeatable."),
         click.option("--thousands", metavar="MARK", help="What groups digits: ',' or '.'."),
+        click.option("--quote", metavar="MARK", help="What encloses cells, or none."),
+        click.option("--escape", metavar="MARK", help="What escapes a quote: backslash, or none."),
+        click.option(
+            "--filter",
+            "filters",
+            multiple=True,
+            metavar="TEST",
+            help="Read only partitions such as day=3, day=1,2 or 'day>=3'. Repeatable.",
+        ),
     )
     @functools.wraps(command)
     def run(sep: str | None, header: Any, names: str | None, ids: Any, **given: Any) -> None:
@@ -169,18 +179,35 @@ def with_files(command: Command) -> Command:
                 "sep": {"tab": "\t", r"\t": "\t", "space": " "}.get(str(sep), sep),
                 "header": header if names is None else names.split(","),
                 "ids": _kinds(ids),
+                "quote": _mark(given.pop("quote")),
+                "escape": _mark(given.pop("escape")),
+                "filters": tuple(map(_filter, given.pop("filters"))),
                 **{n: given.pop(n) for n in ("skip_lines", "encoding", "missing", "thousands")},
             }
         )
 
-        def files(paths: Sequence[str]) -> Any:
+        def files(paths: Sequence[str], filtered: bool = True) -> Any:
             if not paths:
                 return None
-            return paths[0] if len(paths) == 1 and not reading else sv.File(list(paths), **reading)
+            own = reading if filtered else stated(reading | {"filters": None})
+            return paths[0] if len(paths) == 1 and not own else sv.File(list(paths), **own)
 
         command(files=files, **given)
 
     return run
+
+
+def _mark(text: str | None) -> str | bool | None:
+    return False if text == "none" else "\\" if text == "backslash" else text
+
+
+def _filter(text: str) -> tuple[str, str, Any]:
+    if not (found := re.fullmatch(r"\s*([^<>=!]+?)\s*([<>=!]?=|[<>])\s*([^<>=].*)", text)):
+        raise click.UsageError(f"--filter takes day=3, day=1,2 or 'day>=3', not {text!r}.")
+    key, operator, value = found.groups()
+    if operator[0] in "<>":
+        return key, operator, value
+    return key, "not in" if operator == "!=" else "in", value.split(",")
 
 
 def _kinds(given: Sequence[str]) -> str | dict[str, str] | None:

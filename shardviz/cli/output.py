@@ -14,6 +14,7 @@ from shardviz.cli.exits import REACHED
 from shardviz.cli.options import Command, Gates, options
 from shardviz.cli.terminal import say, say_report
 from shardviz.errors import InputError
+from shardviz.io.output import refuse_url
 from shardviz.report import SEVERITIES, Report
 
 SUFFIX = ".shardviz"
@@ -127,6 +128,7 @@ class Target(click.Path):
     """A path to write. A wrong one is refused before the work, not after it."""
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        refuse_url(value)
         path = Path(str(super().convert(value, param, ctx))).expanduser()
         if not path.parent.is_dir():
             self.fail(f"The folder {path.parent} does not exist.", param, ctx)

@@ -11,6 +11,7 @@ from shardviz.cli import options
 from shardviz.cli.output import Output, Target, with_output
 from shardviz.cli.terminal import say
 from shardviz.errors import InputError
+from shardviz.io.file import public_name
 
 EXAMPLES = """\b
 Examples:
@@ -75,7 +76,10 @@ def _typed(edges: Any, edge_type: tuple[str, ...]) -> Any:
 
 
 def _arguments(given: dict[str, Any], files: options.Opener) -> dict[str, Any]:
-    opened = {name: files(given[name]) for name in given.keys() & {"nodes", "labels", "partition"}}
+    opened = {
+        name: files(given[name], filtered=name == "nodes")
+        for name in given.keys() & {"nodes", "labels", "partition"}
+    }
     for name in given.keys() & {"edges", "negatives"}:
         opened[name] = _typed(files(given[name]), given["edge_type"])
     return options.stated(given | opened | {"edge_type": None})
@@ -184,7 +188,7 @@ def partition(
     arguments = options.stated(given | {name: files(given[name]) for name in ("edges", "train")})
 
     def analyze(path: str) -> sv.Report:
-        owners = path if path == "modulo" else files([path])
+        owners = path if path == "modulo" else files([path], filtered=False)
         return sv.splits.analyze_partition(parts=owners, **arguments)
 
     reports = options.compared(analyze, parts, compare)
@@ -204,7 +208,7 @@ def _by_name(splits: tuple[str, ...]) -> dict[str, list[str]]:
     for text in splits:
         name, _, path = text.partition("=")
         if not path or os.sep in name or os.path.exists(text):  # such as logs/day=1
-            name, path = Path(text).name.split(".")[0], text
+            name, path = Path(public_name(text)).name.split(".")[0], text
             if name in named:  # joining them unasked would hide their leaks
                 raise InputError(f"Two paths give the name {name!r}. Write each as NAME=PATH.")
         named.setdefault(name, []).append(path)

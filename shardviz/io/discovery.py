@@ -193,7 +193,7 @@ _TABLE_MARKS = ("_delta_log", ".hoodie", "metadata")
 
 
 def _refuse_table(folder: StoredFile, names: set[str]) -> None:
-    where = folder.name or "The current folder"
+    where = folder.name.rstrip("/") or "The current folder"
     stale = "and its folder also holds files that were removed from it"
     if UNFINISHED in names:
         raise InputError(

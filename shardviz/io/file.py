@@ -28,6 +28,11 @@ def public_name(text: str) -> str:
     return re.sub(URL_LOGIN, "://", text).partition("?")[0] if is_url(text) else text
 
 
+def without_credentials(message: str) -> str:
+    """Another library's message, which may quote a URL that has a login or a signature."""
+    return re.sub(r"\w+://[^\s'\"]+", lambda url: public_name(url[0]), message)
+
+
 @dataclass(frozen=True)
 class File:
     """A file, folder, glob, URL or list of these, with options for what the reader cannot tell.

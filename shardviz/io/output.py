@@ -1,15 +1,23 @@
-"""Writing a file whole or not at all."""
+"""Writing a file, or a folder of ranks' parts, whole or not at all."""
 
 import os
+import re
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from shardviz.errors import InputError
 
 UNFINISHED = "_UNFINISHED"  # within a folder of parts, until all of them are in place
+_OWN_FILE = re.compile(r"\.?part-\d{5}\.parquet")
+
+
+def refuse_url(path: str | os.PathLike[str]) -> None:
+    if url := re.match(r"([a-z][\w+]+):/", os.fspath(path)):  # a `Path` keeps only one slash
+        raise InputError(f"Cannot write to {url[1]}:// addresses. Write to a local path, and copy.")
 
 
 @contextmanager
@@ -17,6 +25,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once all of it is on disk."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"Cannot write to {path!r}: pass a file's path.")
+    refuse_url(path)
     target = Path(path).expanduser().resolve()  # through a link, not over it
     if target.exists() and not target.is_file():
         raise InputError(f"Cannot write {path}: it is a folder or a device. Name a file.")
@@ -43,3 +52,63 @@ def write_text(path: str | os.PathLike[str], text: str) -> Path:
     with replacing(path) as file:
         file.write(text.encode(errors="replace"))
     return Path(path)
+
+
+@dataclass(frozen=True)
+class PartFile:
+    """One rank's Parquet file in a folder that all ranks write, on one machine or on several."""
+
+    folder: Path
+    rank: int
+
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or error
+            raise InputError(f"Cannot write to the folder {self.folder}: {cause}.") from error
+
+    def _leftovers(self) -> list[Path]:
+        """What an export that was cut off has left."""
+        is_cut_off = (self.folder / UNFINISHED).exists()
+        held = self.folder.iterdir() if is_cut_off else ()
+        return [path for path in held if _OWN_FILE.fullmatch(path.name)]
+
+    def check_folder(self) -> None:
+        """All ranks must have done this before any is `writing`."""
+        with self._naming_faults():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if set(self.folder.glob("*.parquet")) - set(self._leftovers()):
+                raise InputError(
+                    f"{self.folder} already holds Parquet files, which would mix with the new "
+                    "ones. Name a new or empty folder."
+                )
+
+    @contextmanager
+    def writing(self, together: Callable[[], AbstractContextManager[Any]]) -> Iterator[BinaryIO]:
+        """`together` wraps a step, waits for all ranks, and raises on all if one failed.
+
+        Until the last step the folder is marked, so that one whose ranks were killed is refused
+        by the reader and taken over by the next export.
+        """
+        part, mark = self.folder / f"part-{self.rank:05d}.parquet", self.folder / UNFINISHED
+        draft = part.with_name(f".{part.name}")  # hidden from other readers too
+        try:
+            with together(), self._naming_faults():
+                for path in self._leftovers():
+                    path.unlink(missing_ok=True)
+                mark.touch()
+            with together(), self._naming_faults(), draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            with together(), self._naming_faults():
+                draft.replace(part)
+        except BaseException:
+            for path in (draft, part):
+                with suppress(OSError):
+                    path.unlink()
+            raise
+        with together(), self._naming_faults():
+            mark.unlink(missing_ok=True)

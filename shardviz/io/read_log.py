@@ -24,10 +24,22 @@ Stamps = Mapping[str, tuple[int, int]]  # each file's size, and when it was last
 class Remark:
     """Something to tell the user of some files or columns, whose names follow `what`."""
 
-    kind: Literal["left out", "repeated", "assumed"]
+    kind: Literal["left out", "repeated", "assumed", "changed"]
     what: str
     fix: str = ""
     is_warning: bool = False
+
+
+_RERUN_ON_OTHER_FILES = Remark(
+    "changed",
+    "Changed since the report that this one reruns",
+    "The two reports differ by more than their settings.",
+    is_warning=True,
+)
+
+
+class ChangedInput(InputError):
+    """What a report reads again is not what it was made from."""
 
 
 @dataclass
@@ -62,6 +74,11 @@ class ReadLog:
         for one, names in other.remarks.items():
             self.remarks.setdefault(one, {}).update(names)
 
+    def remark_changes(self, earlier: "ReadLog") -> None:
+        for name, versions in self.opened.items():
+            if any(stamps not in earlier.opened.get(name, versions) for stamps in versions):
+                self.remarks.setdefault(_RERUN_ON_OTHER_FILES, {})[name] = None
+
     def messages(self) -> Iterator[tuple[Remark, str]]:
         for one, names in self.remarks.items():
             yield one, f"{one.what}: {listed(names, most=3)}. {one.fix}".strip()
@@ -79,6 +96,13 @@ def inner_log() -> ReadLog:
     return ReadLog(expected=log.expected if (log := open_log()) else {})
 
 
+@contextmanager
+def logging_reads() -> Iterator[None]:
+    """Decorate an analysis with this, and its report states the remarks and notices changes."""
+    with inner_log().open():
+        yield
+
+
 def remark(one: Remark, *names: str) -> None:
     if names and (log := open_log()):
         log.remarks.setdefault(one, {}).update(dict.fromkeys(names))
@@ -89,21 +113,21 @@ def note_input(name: str, stamps: Stamps) -> None:
         log.add_input(name, stamps)
 
 
-def logged(log: ReadLog, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For a rank: the result of `work`, and the log of what it read."""
+def logged(log: ReadLog, is_shared: bool, work: Callable[..., Any], *args: Any, **more: Any) -> Any:
+    """For a rank: the result of `work`, and its log. One that all ranks get lists no files."""
     with log.open():
-        result = work(*args, **kwargs)
-    return result, ReadLog(log.opened, log.remarks)
+        result = work(*args, **more)
+    return result, ReadLog({} if is_shared else log.opened, log.remarks)
 
 
-def _changed(name: str, before: Stamps, now: Stamps) -> InputError:
+def _changed(name: str, before: Stamps, now: Stamps) -> ChangedInput:
     changes = {
         "rewritten": [path for path in now if before.get(path, now[path]) != now[path]],
         "new": [path for path in now if path not in before],
         "gone": [path for path in before if path not in now],
     }
     told = "; ".join(f"{how}: {listed(paths, most=3)}" for how, paths in changes.items() if paths)
-    return InputError(
+    return ChangedInput(
         f"{name} has changed since the analysis ({told}), so the answer would not match the "
         "report. Run the analysis again, as report.rerun() does."
     )

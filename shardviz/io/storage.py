@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import stat
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ import pyarrow as pa
 import pyarrow.fs
 
 from shardviz.errors import InputError
-from shardviz.io.file import URL_LOGIN, is_url, public_name
+from shardviz.io.file import URL_LOGIN, is_url, public_name, without_credentials
 
 ARROW_SCHEMES = frozenset({"s3", "s3a", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs"})
 _URL = re.compile(rf"(\w+){URL_LOGIN}?([^/?]*)([^?]*)(\?.*)?", re.DOTALL)
@@ -130,17 +129,24 @@ class RemoteStore(Store):
         )
 
     def list_folder(self, folder: StoredFile, deep: bool) -> dict[str, list[StoredFile]]:
+        # For Google's store, Arrow lists objects only, and most writers make none for a folder.
+        base = getattr(self.filesystem, "base_fs", self.filesystem)
+        selector = pa.fs.FileSelector(folder.path, recursive=deep or base.type_name == "gcs")
         with _asking(folder.name, self.secrets):
-            found = self.filesystem.get_file_info(pa.fs.FileSelector(folder.path, recursive=deep))
-        held: dict[str, list[StoredFile]] = defaultdict(list, {folder.path: []})
+            found = self.filesystem.get_file_info(selector)
+        held: dict[str, list[StoredFile]] = {folder.path: []}
         for about in found:
-            if rest := about.path.strip("/").removeprefix(folder.path.strip("/")).strip("/"):
-                parent = rest.rpartition("/")[0]
-                file = self._described(
-                    about, _joined(folder.path, rest), _joined(folder.name, rest)
-                )
-                held[_joined(folder.path, parent) if parent else folder.path].append(file)
-        return held
+            rest = about.path.strip("/").removeprefix(folder.path.strip("/"))
+            steps, path, name = [*filter(None, rest.split("/"))], folder.path, folder.name
+            for depth, step in enumerate(steps, 1):
+                siblings, path, name = held[path], _joined(path, step), _joined(name, step)
+                if about.is_file and depth == len(steps):
+                    own_path = _joined(folder.path, rest.removeprefix("/"))  # with any "//"
+                    siblings.append(self._described(about, own_path, name))
+                elif path not in held:
+                    siblings.append(StoredFile(self, name, path, "folder"))
+                    held[path] = []
+        return held if selector.recursive else {folder.path: held[folder.path]}
 
     def open(self, file: StoredFile) -> Any:
         with _asking(file.name, self.secrets):
@@ -161,8 +167,7 @@ def _asking(name: str, secrets: Sequence[str]) -> Iterator[None]:
         cause = str(error) or type(error).__name__
         for secret in sorted(secrets, key=len, reverse=True):
             cause = cause.replace(secret, "***")
-        # An error may quote a URL that a redirect has signed.
-        cause = re.sub(r"\w+://[^\s'\"]+", lambda url: public_name(url[0]), cause)
+        cause = without_credentials(cause)
         advice = "" if isinstance(error, ImportError) else " Check the address and the credentials."
         raise InputError(f"Cannot read {name}: {cause[:400].strip(' .')}.{advice}") from None
 
@@ -233,12 +238,17 @@ def locate(text: str, filesystem: Any = None) -> tuple[Store, str, str]:
             path = root.rstrip("/") + path
         else:
             filesystem, path = _through_fsspec(text, filesystem)
+            if inner := re.fullmatch(r"\w+://([^\[]*?)::(.*)", name):  # "zip://*.csv::log.zip"
+                name = _joined(inner[2], inner[1])
     return RemoteStore(filesystem, secrets), path.rstrip("/") or path, name
 
 
 def _through_fsspec(url: str, filesystem: Any) -> tuple[Any, str]:
     import fsspec  # torch depends on it
 
-    filesystem = filesystem or fsspec.url_to_fs(url)[0]
+    if filesystem is None:
+        filesystem, path = fsspec.url_to_fs(url)
+    else:
+        path = filesystem._strip_protocol(url)
     filesystem.invalidate_cache()
-    return pa.fs.PyFileSystem(pa.fs.FSSpecHandler(filesystem)), filesystem._strip_protocol(url)
+    return pa.fs.PyFileSystem(pa.fs.FSSpecHandler(filesystem)), path

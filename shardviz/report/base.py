@@ -6,14 +6,17 @@ import json
 import os
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from shardviz.errors import InputError, unknown
+from shardviz.io.file import File
+from shardviz.io.read_log import ReadLog, open_log
 from shardviz.report.facts import from_json, to_json
-from shardviz.report.finding import Finding, worst_first
+from shardviz.report.finding import Finding, reader_findings, worst_first
 from shardviz.report.origin import Origin
 
 if TYPE_CHECKING:
@@ -33,6 +36,11 @@ class Invocation:
 
     make: Callable[..., Any]
     arguments: Mapping[str, Any]
+    reads: ReadLog | None = field(default_factory=open_log, kw_only=True, repr=False)
+
+    def same_input(self) -> AbstractContextManager[ReadLog]:
+        """Within this, a file that is not as the call read it is refused."""
+        return (self.reads or ReadLog()).again().open()
 
 
 class Report(Generic[Facts]):
@@ -84,7 +92,11 @@ class Report(Generic[Facts]):
     @cached_property
     def findings(self) -> list[Finding]:
         """What is worth knowing, worst first."""
-        return worst_first(self._findings())
+        return worst_first([*self._findings(), *reader_findings(self._reads)])
+
+    @property
+    def _reads(self) -> ReadLog | None:
+        return self._invocation.reads if self._invocation else None
 
     @property
     def facts(self) -> Facts:
@@ -106,7 +118,11 @@ class Report(Generic[Facts]):
         invocation = self._require_invocation("be run again")
         for name in changes.keys() - invocation.arguments.keys():
             raise unknown("argument", name, invocation.arguments)
-        return invocation.make(**{**invocation.arguments, **changes})
+        report = invocation.make(**{**invocation.arguments, **changes})
+        has_new_options = any(isinstance(value, File) for value in changes.values())
+        if invocation.reads and report._reads and not has_new_options:
+            report._reads.remark_changes(invocation.reads)
+        return report
 
     def _require_invocation(self, purpose: str) -> Invocation:
         if self._invocation is None:

@@ -5,10 +5,12 @@ import numbers
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shardviz.checks import whole
 from shardviz.errors import InputError
+from shardviz.io.read_log import inner_log, logged, open_log
 from shardviz.runtime.cluster import Cluster, kept_cluster
 from shardviz.runtime.driver.arguments import PerRank, checked_size
 from shardviz.runtime.driver.coordinator import START_TIMEOUT
@@ -56,8 +58,19 @@ class Team:
         """`fn(share, *args, group=group)` on every rank, or `fn(*args, group=group)`; by rank.
 
         If a collective follows a step of `fn` that may refuse its input on some ranks only, that
-        step belongs in `collectives.together(group)`.
+        step belongs in `collectives.together(group)`. What ranks read goes into the open log.
         """
+        if (log := open_log()) is None:
+            return self._run(fn, shares, args, label)
+        work = partial(logged, log if self.in_job else inner_log(), self.in_job, fn)
+        answers = self._run(work, shares, args, label)
+        if self.in_job:
+            log.remarks = {}  # they come back in the ranks' order, so that all reports are equal
+        for _, theirs in answers:
+            log.add(theirs)
+        return [result for result, _ in answers]
+
+    def _run(self, fn: Work, shares: Shares, args: tuple[Any, ...], label: str) -> list[Any]:
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -81,7 +94,7 @@ class _ClusterTeam(Team):
         self.size = size
         self._cluster = cluster
 
-    def run(self, fn: Work, shares: Shares, *args: Any, label: str = "Running") -> list[Any]:
+    def _run(self, fn: Work, shares: Shares, args: tuple[Any, ...], label: str) -> list[Any]:
         given = contextlib.nullcontext(self._cluster) if self._cluster else kept_cluster(self.size)
         with given as cluster:
             return cluster._call(_InWorld(fn), shares, args, label, own_code=True)
@@ -134,7 +147,7 @@ class _JobTeam(Team):
         """One share only: this rank's own."""
         return [data[self._group.rank()] if isinstance(data, PerRank) else data]
 
-    def run(self, fn: Work, shares: Shares, *args: Any, label: str = "Running") -> list[Any]:
+    def _run(self, fn: Work, shares: Shares, args: tuple[Any, ...], label: str) -> list[Any]:
         from shardviz import collectives
 
         with collectives.own_gpu(self._group, self._gpu):

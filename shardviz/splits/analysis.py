@@ -10,6 +10,7 @@ from shardviz.checks import whole
 from shardviz.errors import InputError, unknown
 from shardviz.ids import Ids
 from shardviz.io import names_files
+from shardviz.io.read_log import logging_reads
 from shardviz.runtime import PerRank, Ranks, Team, team_for
 from shardviz.splits import on_rank
 from shardviz.splits.model import libraries
@@ -33,6 +34,7 @@ from shardviz.text import dtype_name
 DTYPES = ("int32", "int64")
 
 
+@logging_reads()
 def analyze(
     edges: Any = None,
     *,
@@ -209,6 +211,8 @@ def _shares(team: Team, data: Any, read: Callable[[Any], Sequence[Listing]]) -> 
             for index, item in zip(indices, items, strict=True)
         ]
     listings = read(data)
+    for listing in listings:
+        listing.table.count_on(team.size, team.run)
     rows = [listing.table.count() for listing in listings]
     return [
         ArgumentShare(

@@ -1,5 +1,6 @@
 """Streaming ids from a file on one thread, beside Arrow reading all of it on one thread."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from shardviz.io import open_rows
-from tests.benchmarks.harness import case, race
+from shardviz.runtime import team_for
+from tests.benchmarks.harness import Figure, best_time, case, race
 
 NAMES = ["user", "item"]
 
@@ -30,13 +32,15 @@ def our_sums(path, parts=1):
     return sums
 
 
-def file_race(name, path, peer, read):
+def file_race(name, path, peer, read, at_least=None):
     def their_sums():
         table = read(path)
         return [pc.sum(table[name]).as_py() for name in NAMES]
 
     pa.set_cpu_count(1)
-    return race(name, lambda: our_sums(path, 4), peer, their_sums, equal=np.array_equal, repeats=3)
+    return race(
+        name, lambda: our_sums(path, 4), peer, their_sums, equal=np.array_equal, at_least=at_least
+    )
 
 
 @case()
@@ -54,7 +58,34 @@ def csv(scale):
         for quoting, title in {"needed": "CSV", "all_valid": "CSV, all quoted"}.items():
             path = Path(folder, f"{quoting}.csv")
             pyarrow.csv.write_csv(log, path, pyarrow.csv.WriteOptions(quoting_style=quoting))
-            yield file_race(f"reading 10M rows of {title}", path, "read_csv", pyarrow.csv.read_csv)
+            yield file_race(
+                f"reading 10M rows of {title}", path, "read_csv", pyarrow.csv.read_csv, 0.7
+            )
+
+
+@case()
+def shared_count(scale):
+    def count(ranks):
+        rows, team = open_rows(path).select(NAMES), team_for(ranks)
+        rows.count_on(team.size, team.run)
+        return rows.count()
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "log.csv")
+        quoted = pyarrow.csv.WriteOptions(quoting_style="all_valid")
+        pyarrow.csv.write_csv(make_log(int(20e6 * scale)), path, quoted)
+        name = "counting 20M rows of quoted CSV on 2 ranks"
+        yield race(name, lambda: count(2), "one process", lambda: count(1), equal=int.__eq__)
+
+
+@case(scales=False)
+def long_json_record(scale):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "log.jsonl")
+        path.write_text(json.dumps({"user": 1, "item": list(range(550_000))}) + "\n")
+        assert our_sums(path).tolist() == [1, sum(range(550_000))]
+        seconds = best_time(lambda: our_sums(path), 3)
+        yield Figure("reading one JSON record of 4 MB", seconds, under=2)
 
 
 @case()

@@ -103,6 +103,15 @@ def test_the_readers_options_and_several_files(column):
     assert column(line, "loads", "ids") == [0, 0, 2, 0, 2, 0, 2, 0]
 
 
+def test_quoting_and_partitions(column):
+    for day in (1, 2, 3, 10):
+        Path(f"days/day={day}").mkdir(parents=True)
+        Path(f"days/day={day}/a.csv").write_text(f"k,title\n{day},'a, \\'b'\n")
+    line = """buckets days --table k=12 --quote "'" --escape backslash"""
+    assert column(f"{line} --filter day>=2 --filter day!=3", "loads", "ids") == [1, 0, 0, 1]
+    assert column(f"{line} --filter day=1,3", "loads", "ids") == [1, 1, 0, 0]
+
+
 def test_ranks_of_its_own(shardviz):
     printed = shardviz("buckets log.csv --ranks 2 --device cpu --timeout 100").stdout
     assert "Measured on 2 gloo ranks" in printed

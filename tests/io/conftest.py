@@ -1,3 +1,5 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from shardviz.io import limits
@@ -14,6 +16,19 @@ def write(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def put(write, tmp_path, monkeypatch):
+    """Write text, or columns as Parquet, below a working folder of the test's own."""
+    monkeypatch.chdir(tmp_path)
+
+    def put(name, content="", **columns):
+        path = write(content, name)
+        if columns:
+            pq.write_table(pa.table(columns), path)
+
+    return put
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import pickle
 
 from shardviz.io import open_rows
+from shardviz.io.read_log import ReadLog
 
 
 def cells(column):
@@ -34,3 +35,14 @@ def read(data, columns=None, parts=3):
     lists = read_lists(data, columns, parts)
     assert all(len(cell) <= 1 for column in lists.values() for cell in column)
     return {name: [cell[0] if cell else None for cell in column] for name, column in lists.items()}
+
+
+def read_ids(data, column="id"):
+    return read(data, [column])[column]
+
+
+def read_remarked(data, column="id"):
+    """The ids, and all that the reader has to say of them."""
+    with ReadLog().open() as log:
+        ids = read_ids(data, column)
+    return ids, "\n".join(message for _, message in log.messages())

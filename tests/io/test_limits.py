@@ -55,3 +55,22 @@ def test_one_large_row_group_is_streamed(tmp_path):
         assert pa.total_allocated_bytes() - before < table.nbytes / 2
         total += int(batch["id"].values.sum())
     assert total == count * (count - 1) // 2
+
+
+@pytest.mark.parametrize("record", [b"2,%s", b'2,"%s"', b'{"id": 2, "a": "%s"}'])
+def test_a_record_just_past_the_limit(record, write, monkeypatch):
+    monkeypatch.setattr(limits, "LONGEST_LINE", 1 << 20)
+    start = b'{"id": 1}\n' if record.startswith(b"{") else b"id,a\n1,x\n"
+    room = limits.LONGEST_LINE - len(record % b"")
+    path = write(start + record % (b"x" * room) + b"\n")
+    assert open_rows(path).select(["id"]).read()["id"].values.tolist() == [1, 2]
+    with pytest.raises(InputError, match="longer than the limit of 1 MiB"):
+        open_rows(write(start + record % (b"x" * (room + 1)) + b"\n")).read()
+
+
+@pytest.mark.parametrize("line", ["# note\n", "\n"])
+def test_too_many_lines_above_the_first_row(line, write, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_LINES_ABOVE", 50)
+    assert open_rows(write(line * 50 + "1 2\n3 4\n")).count() == 2
+    with pytest.raises(InputError, match="over 50 comments"):
+        open_rows(write(line * 51 + "1 2\n3 4\n"))

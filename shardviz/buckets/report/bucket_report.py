@@ -133,7 +133,10 @@ class BucketReport(Report[BucketFacts]):
         is_plan = not isinstance(other, Report) and (
             hasattr(other, "plan") or isinstance(other, Mapping)
         )
-        return super().compare(self.rerun(plan=other) if is_plan else other)
+        if is_plan:
+            with self._require_invocation("be run again").same_input():
+                other = self.rerun(plan=other)
+        return super().compare(other)
 
     @cached_property
     def _data(self) -> BucketData:

@@ -12,7 +12,7 @@ import pyarrow.fs
 
 from shardviz.errors import InputError
 from shardviz.io.discovery import natural_order
-from shardviz.io.file import File, public_name
+from shardviz.io.file import File, public_name, without_credentials
 from shardviz.io.formats.parquet_arrow import ColumnarSource
 from shardviz.io.formats.partitions import kept_by
 from shardviz.io.formats.source import batch_rows
@@ -38,7 +38,7 @@ class FragmentSource(ColumnarSource):
     def _scanner(self, fragment: Any, columns: Sequence[str], rows: int) -> Any:
         return ds.Scanner.from_fragment(
             fragment,
-            self.schema,
+            schema=self.schema,
             columns=self.roots(columns),
             batch_size=rows,
             batch_readahead=1,
@@ -97,14 +97,15 @@ def _stored_file(fragment: Any) -> StoredFile:
 
 def dataset_sources(dataset: Any) -> list[FragmentSource]:
     """One for each file, in the dataset's order; none if the dataset is not simply its files."""
+    fragments = []
     if isinstance(dataset, ds.FileSystemDataset):
         with suppress(ValueError):  # one that is filtered does not list its fragments
             fragments = list(dataset.get_fragments())
-            if all(fragment.filesystem is not None for fragment in fragments):
-                found = (ds.get_partition_keys(one.partition_expression) for one in fragments)
-                keys = list({key: None for values in found for key in values})
-                return [FragmentSource(one, dataset.schema, keys, File("")) for one in fragments]
-    return []
+    if any(fragment.filesystem is None for fragment in fragments):
+        return []
+    found = (ds.get_partition_keys(one.partition_expression) for one in fragments)
+    keys = list({key: None for values in found for key in values})
+    return [FragmentSource(one, dataset.schema, keys, File("")) for one in fragments]
 
 
 def open_delta(folder: StoredFile) -> Any:
@@ -132,8 +133,9 @@ def delta_sources(table: Any, options: File) -> list[FragmentSource]:
     try:
         dataset = table.to_pyarrow_dataset(filesystem=filesystem)
     except Exception as error:  # such as for deletion vectors, which it cannot apply
+        cause = without_credentials(str(error))[:200]
         raise InputError(
-            f"deltalake cannot list the rows of the Delta table {name}: {str(error)[:200]} Pass "
+            f"deltalake cannot list the rows of the Delta table {name}: {cause} Pass "
             "polars.scan_delta(path), or a query of the table."
         ) from None
     fragments = sorted(dataset.get_fragments(), key=lambda one: natural_order(one.path))

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 
 from shardviz.errors import InputError
+from shardviz.io.file import without_credentials
 from shardviz.io.formats.arrays import MemorySource
 from shardviz.io.formats.source import Chunk, Source
 from shardviz.io.ids import is_instance, to_arrow
@@ -27,7 +28,8 @@ _TRANSFORM = Remark(
     is_warning=True,
 )
 # A stream can be read only once, and would seem empty to a second look at the same input.
-_DRAINED: WeakKeyDictionary[Any, pa.Table] = WeakKeyDictionary()
+# For one that broke, the cause is kept.
+_DRAINED: WeakKeyDictionary[Any, pa.Table | str] = WeakKeyDictionary()
 
 
 class QuerySource(Source):
@@ -41,7 +43,7 @@ class QuerySource(Source):
         try:
             table = self._fetch(list(columns), most)
         except Exception as error:  # each library has errors of its own
-            cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+            cause = f"{type(error).__name__}: {without_credentials(str(error)).strip()[:300]}"
             raise InputError(f"Cannot get the rows of {self.name} ({cause}).") from None
         source = MemorySource(self.name, dict(zip(columns, table.columns, strict=True)))
         source.options = self.options
@@ -86,7 +88,8 @@ def open_query(data: Any, name: str = "") -> Source:
         try:
             columns = data.collect_schema().names()
         except Exception as error:  # a lazy frame finds its files and its faults only now
-            raise InputError(f"Cannot get the columns of the Polars frame: {error}") from None
+            cause = without_credentials(str(error))
+            raise InputError(f"Cannot get the columns of the Polars frame: {cause}") from None
         kind, fetch = "the Polars frame", _from_polars
     elif is_instance(data, "duckdb", "DuckDBPyRelation"):
         kind, fetch, columns = "the DuckDB relation", _from_duckdb, distinct(data.columns)
@@ -108,10 +111,12 @@ def open_stream(data: Any) -> MemorySource:
     if not is_drained or (table := _DRAINED.get(data)) is None:
         try:
             table = data.to_table() if is_scanner else pa.table(data)
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"Cannot read this {type(data).__name__}: {error}") from None
+        except Exception as error:  # that of whatever feeds the stream
+            table = f"{type(error).__name__}: {error}"
         if is_drained:
             _DRAINED[data] = table
+    if isinstance(table, str):
+        raise InputError(f"Cannot read this {type(data).__name__} ({without_credentials(table)}).")
     named = dict(zip(distinct(table.column_names), table.columns, strict=True))
     return MemorySource.of("the table", named)
 

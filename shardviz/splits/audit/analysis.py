@@ -4,6 +4,7 @@ from typing import Any
 
 from shardviz.checks import flag, whole
 from shardviz.errors import InputError
+from shardviz.io.read_log import logging_reads
 from shardviz.report import Invocation
 from shardviz.runtime import PerRank, Ranks, team_for
 from shardviz.splits.analysis import distribute_all, label_reads, lifted
@@ -13,6 +14,7 @@ from shardviz.splits.audit.report import AuditReport
 from shardviz.splits.audit.report.frames import audit_facts, audit_frames
 
 
+@logging_reads()
 def audit(
     splits: Any,
     *,

@@ -34,6 +34,11 @@ def _by_plain_name(rows: Rows) -> dict[str, str]:
     return {name.strip().lower(): name for name in rows.columns}
 
 
+def _exactly(count: int, rows: Rows) -> list[str]:
+    """The columns, if there are so many without those that folders' names give."""
+    return rows.stored_columns if len(rows.stored_columns) == count else []
+
+
 def _named_ends(rows: Rows) -> list[str]:
     plain = _by_plain_name(rows)
     return next(([plain[a], plain[b]] for a, b in END_NAMES if a in plain and b in plain), [])
@@ -64,7 +69,7 @@ def node_table(data: Any, column: str | None) -> ChosenColumns:
     if column is not None:
         return with_columns(data, rows, [rows.find(column)])
     known = [name for plain, name in _by_plain_name(rows).items() if plain in NODE_NAMES]
-    found = known or (list(rows.columns) if len(rows.columns) == 1 else list(rows.id_columns()))
+    found = known or _exactly(1, rows) or rows.id_columns()
     if not found:
         raise InputError(f"None of the columns {list(rows.columns)} holds ids. Name one: column=.")
     guess = f"Read node ids from the column {found[0]!r}; column= names another."
@@ -78,7 +83,7 @@ def edge_table(data: Any, src: str | None, dst: str | None) -> ChosenColumns:
         raise InputError("Name both columns of the edges, src= and dst=, or neither.")
     if src is not None and dst is not None:
         return with_columns(data, rows, [rows.find(src), rows.find(dst)])
-    if ends := _named_ends(rows) or (list(rows.columns) if len(rows.columns) == 2 else []):
+    if ends := _named_ends(rows) or _exactly(2, rows):
         return with_columns(data, rows, ends)
     found = _possible_ends(rows)
     if len(found) < 2:
@@ -112,6 +117,7 @@ def untyped(edges: Share) -> Share:
 def pair_table(data: Any, name: str) -> ReaderShare:
     """A table of nodes and a value for each. A node may lack its value."""
     rows = open_rows(data)
+    rows = rows.select(pair) if (pair := _exactly(2, rows)) else rows
     if len(rows.columns) != 2:
         raise InputError(
             f"{name} has the columns {list(rows.columns)}, but needs exactly two: the node, then "

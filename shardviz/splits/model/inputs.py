@@ -12,7 +12,7 @@ import torch
 
 from shardviz.errors import InputError
 from shardviz.ids import Batch, Ids, MemoryShare, Share
-from shardviz.io import as_ids, is_rows, names_files, open_rows
+from shardviz.io import as_ids, is_dataset_dict, is_rows, names_files, open_rows
 from shardviz.splits.model import libraries
 from shardviz.splits.model.columns import ChosenColumns, edge_table, node_table, pair_table, untyped
 from shardviz.splits.model.graph import (
@@ -101,6 +101,8 @@ class GraphReader:
     def nodes(self, data: Any, name: str = "nodes") -> list[Listing]:
         if libraries.is_graph(data):
             data = libraries.graph_nodes(data)
+        if is_dataset_dict(data):  # its keys are splits, not types
+            data = open_rows(data)
         typed = data if isinstance(data, Mapping) else {NODE: data}
         return [
             Listing(

@@ -1,6 +1,7 @@
 """What each rank runs to hand over every node's split, or to compare two analyses."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from shardviz.collectives import all_gather, rank_and_size, together
 from shardviz.collectives.groups import Group
-from shardviz.errors import InputError
 from shardviz.ids.sets import find, where
-from shardviz.io.output import replacing
+from shardviz.io.output import PartFile
+from shardviz.io.read_log import ReadLog
 from shardviz.splits.model.inputs import ArgumentShare
 from shardviz.splits.model.rule import SPLITS
 from shardviz.splits.on_rank.checking import check
@@ -20,7 +21,6 @@ from shardviz.splits.on_rank.owners import MOST_LISTED, Owners
 from shardviz.splits.on_rank.summaries import OwnedSplits, SplitChanges
 
 MASKS = 1 << len(SPLITS)
-PART = "part-{:05d}.parquet"
 
 
 def _owned(reading: HeldNodes) -> Iterator[OwnedSplits]:
@@ -41,37 +41,24 @@ def members(
 def write_members(
     pieces: Sequence[ArgumentShare], study: SplitOptions, folder: Path, *, group: Group
 ) -> None:
-    """Each owner writes its nodes to a Parquet file of its own."""
+    """Each owner writes its nodes to a Parquet file of its own. All appear, or none does."""
     import pyarrow.parquet as pq
 
+    output = PartFile(folder, rank_and_size(group)[0])
     with together(group):
-        _prepare(folder)
+        output.check_folder()
     reading = HeldNodes(pieces, study, group)
     forms = {reading.names[name].form for name in reading.held} - {"int32"} or {"int64"}
     node_type = pa.type_for_alias(forms.pop() if len(forms) == 1 else "string")
     schema = pa.schema({"type": pa.string(), "node": node_type, "split": pa.string()})
     owned = list(_owned(reading))
-    path = folder / PART.format(rank_and_size(group)[0])
-    with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
+    with output.writing(partial(together, group)) as file, pq.ParquetWriter(file, schema) as writer:
         for name, nodes, splits in owned:
             for start in range(0, len(nodes), 1 << 20):
                 rows = slice(start, start + (1 << 20))
                 ids = pa.array(nodes[rows]).cast(node_type)
                 columns = [pa.repeat(name, len(ids)), ids, pa.array(SPLITS).take(splits[rows])]
                 writer.write_table(pa.table(columns, schema=schema))
-
-
-def _prepare(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        is_used = any(folder.glob("*.parquet"))
-    except OSError as error:
-        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
-    if is_used:
-        raise InputError(
-            f"{folder} already holds Parquet files, which would mix with the new ones. "
-            "Name a new or empty folder."
-        )
 
 
 def difference(before: Sequence[Tensor], after: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -89,10 +76,18 @@ def difference(before: Sequence[Tensor], after: Sequence[Tensor]) -> tuple[Tenso
 
 
 def compare(
-    shares: Sequence[Sequence[ArgumentShare]], studies: Sequence[SplitOptions], *, group: Group
+    shares: Sequence[Sequence[ArgumentShare]],
+    studies: Sequence[SplitOptions],
+    reads: Sequence[ReadLog],
+    *,
+    group: Group,
 ) -> dict[str, SplitChanges]:
     """Run two analyses, and join their nodes at common owners."""
-    first, second = (HeldNodes(*pair, group) for pair in zip(shares, studies, strict=True))
+    readings = []
+    for own, study, log in zip(shares, studies, reads, strict=True):
+        with log.open():
+            readings.append(HeldNodes(own, study, group))
+    first, second = readings
     result = {}
     for name in dict.fromkeys([*first.held, *second.held]):
         sides = [_nodes_and_masks(reading, name) for reading in (first, second)]

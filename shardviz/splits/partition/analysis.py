@@ -6,6 +6,7 @@ from typing import Any
 
 from shardviz.checks import flag, whole
 from shardviz.errors import InputError
+from shardviz.io.read_log import logging_reads
 from shardviz.runtime import PerRank, Ranks, Team, team_for
 from shardviz.splits.analysis import distribute_all, lifted
 from shardviz.splits.model import libraries
@@ -17,6 +18,7 @@ from shardviz.splits.partition.report.frames import partition_facts, partition_f
 from shardviz.splits.partition.report.partition_report import PartitionInvocation, PartitionReport
 
 
+@logging_reads()
 def analyze_partition(
     edges: Any,
     parts: Any,

@@ -11,6 +11,7 @@ import torch
 from shardviz.errors import InputError
 from shardviz.ids import Ids
 from shardviz.ids.sets import order
+from shardviz.io.read_log import ChangedInput
 from shardviz.report import Comparison, Finding, Origin
 from shardviz.splits import on_rank
 from shardviz.splits.model.rule import SPLITS
@@ -84,7 +85,10 @@ def _on_ranks(
     """Split both again and join every node, on the first's ranks, if both have their data."""
     if before is None or after is None:
         return None
-    first, second = before.graph(), after.graph()
+    try:
+        first, second = before.graph(), after.graph()
+    except ChangedInput:
+        return None
     team = first.team
     if team.in_job or second.team.in_job:
         if before.arguments["ranks"] is not after.arguments["ranks"]:
@@ -95,7 +99,8 @@ def _on_ranks(
         for index, share in enumerate(second.shares):
             others[index * team.size // second.team.size] += share
     shares = list(zip(first.shares, others, strict=True))
-    results = team.run(on_rank.compare, shares, (first.options, second.options), label="Comparing")
+    options, reads = (first.options, second.options), (first.reads, second.reads)
+    results = team.run(on_rank.compare, shares, options, reads, label="Comparing")
     return {
         name: SplitChanges(
             np.sum([part.moves for part in parts], axis=0),

@@ -1,7 +1,8 @@
 """Where single nodes are, and how a report asks its ranks for what it does not hold."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ import torch
 
 from shardviz.errors import InputError
 from shardviz.ids import Ids
+from shardviz.io.read_log import ReadLog, inner_log
 from shardviz.report import Invocation
 from shardviz.runtime import Team
 from shardviz.splits.model.graph import listed_ids
@@ -28,9 +30,11 @@ class DistributedGraph:
     team: Team
     shares: list[list[ArgumentShare]]
     options: SplitOptions
+    reads: ReadLog | None = None  # when it is read again, what ranks are to find in their files
 
     def run(self, function: Callable[..., Any], *arguments: Any, label: str) -> list[Any]:
-        return self.team.run(function, self.shares, self.options, *arguments, label=label)
+        with self.reads.open() if self.reads else nullcontext():
+            return self.team.run(function, self.shares, self.options, *arguments, label=label)
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ class SplitInvocation(Invocation):
     in_job: bool  # if so, this process cannot ask alone: all ranks would have to
 
     def graph(self) -> DistributedGraph:
-        return self.distribute(self.arguments)
+        with self.same_input():
+            return replace(self.distribute(self.arguments), reads=inner_log())
 
 
 def members_of(facts: SplitFacts, members: pd.DataFrame, node_type: str) -> pd.DataFrame:
@@ -74,7 +79,8 @@ def locate(
     nodes = ids.spelled().tolist()
     claims, is_certain = _claims(members_of(facts, members, node_type), nodes), about.all_members
     if not is_certain and claims.keys() != set(nodes) and ask and call and not call.in_job:
-        asked = call.make(**{**call.arguments, "focus": {node_type: nodes}})
+        with call.same_input():
+            asked = call.make(**{**call.arguments, "focus": {node_type: nodes}})
         claims, is_certain = _claims(members_of(asked.facts, asked.members, node_type), nodes), True
     ruled = _by_rule(facts, about, call.arguments["hash"] if call else None, ids)
     rows: list[tuple[Any, ...]] = []

@@ -12,6 +12,7 @@ import torch
 from shardviz.checks import whole
 from shardviz.errors import InputError, unknown
 from shardviz.ids.column import MOST_COUNTED
+from shardviz.io.output import refuse_url
 from shardviz.report import Finding, PathLike, Report
 from shardviz.splits import on_rank
 from shardviz.splits.model.rule import SPLITS
@@ -155,10 +156,12 @@ class SplitReport(Report[SplitFacts]):
     def to_parquet(self, folder: PathLike) -> Path:
         """Have each rank write its part of `membership()` to the folder, as its machine sees it.
 
-        Inside a job, every rank must call it.
+        If a rank fails, no part appears, and the call can be repeated. Inside a job, every rank
+        must call it.
         """
         if not isinstance(folder, str | os.PathLike):
             raise InputError(f"Cannot write to {folder!r}: pass a folder's path.")
+        refuse_url(folder)
         path = Path(folder).expanduser().absolute()
         self._graph("write every node").run(on_rank.write_members, path, label="Writing nodes")
         return Path(folder)

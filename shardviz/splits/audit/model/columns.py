@@ -91,9 +91,10 @@ def named_relation(rows: Rows) -> str | None:
 
 def unnamed_relation(rows: Rows) -> str | None:
     """Of columns with no names, the text that is never a node: the second, or the third."""
-    if len(rows.columns) < 3 or not all(name.isdecimal() for name in rows.columns):
+    names = rows.stored_columns
+    if len(names) < 3 or not all(name.isdecimal() for name in names):
         return None
-    head, second, third = rows.columns[:3]
+    head, second, third = names[:3]
     found = [
         one
         for one, tail in ((second, third), (third, second))

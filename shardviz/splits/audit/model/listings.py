@@ -14,7 +14,7 @@ import torch
 from shardviz.checks import is_whole, whole
 from shardviz.errors import InputError
 from shardviz.ids import Share
-from shardviz.io import Rows, open_rows
+from shardviz.io import Rows, is_dataset_dict, open_rows
 from shardviz.splits.audit.model.columns import (
     AuditColumns,
     Column,
@@ -157,7 +157,7 @@ class AuditReader(GraphReader):
 
     def all_nodes(self, data: Any) -> list[Listing]:
         """`nodes`, where a number n stands for the ids below n."""
-        if isinstance(data, Mapping):
+        if isinstance(data, Mapping) and not is_dataset_dict(data):
             return self.nodes({name: _counted_out(ids) for name, ids in data.items()})
         return self.nodes(_counted_out(data))
 

@@ -71,10 +71,10 @@ class PartitionReport(Report[PartitionFacts]):
         if ranks == 1 or not self.facts.edges:
             return []
         listed = None if isinstance(given, str) and given == MODULO else given
-        parts = metis.metis_parts(
-            call.collect(call.arguments), listed, ranks, call.arguments["seed"]
-        )
-        report = self.rerun(parts=parts, world_size=ranks)
+        with call.same_input():
+            graph = call.collect(call.arguments)
+            parts = metis.metis_parts(graph, listed, ranks, call.arguments["seed"])
+            report = self.rerun(parts=parts, world_size=ranks)
         before, after = (int(one.batches["batches"].max()) for one in (self, report))
         is_better = report.edge_cut < self.edge_cut or after < before
         return [PartitionSuggestion("metis", self.edge_cut, parts, report)] if is_better else []
