@@ -22,6 +22,7 @@ from shardviz.axes.notation.forms import (
     own_mesh,
     sharding_for,
 )
+from shardviz.axes.notation.frameworks import local_piece
 from shardviz.axes.report import Reshard, Tiles
 from shardviz.axes.report.plan import Plan
 from shardviz.axes.strategies.registry import STRATEGIES, as_of
@@ -118,9 +119,11 @@ def tiles(array: Any, sharding: Any = None, *, mesh: Any = None, dtype: Any = No
     >>> sv.axes.tiles((10, 4), ("x", None), mesh={"x": 4}).slices(3)
     (slice(9, 10, None), slice(0, 4, None))
 
-    Only the array's description is read, so ranks need not call this together.
+    Only the array's description is read, so ranks need not call this together. Of a DTensor, each
+    rank checks that its own local tensor has the shape of its tile.
     """
     shape = as_shape(array)
+    own_piece = local_piece(array) if sharding is None and mesh is None else None
     if sharding is None and (layout := array_layout(array)):
         sharding = sharding_for(shape, layout[0], as_mesh(layout[1]))
         mesh = sharding.mesh if mesh is None else mesh
@@ -134,7 +137,9 @@ def tiles(array: Any, sharding: Any = None, *, mesh: Any = None, dtype: Any = No
     if on is not None and _differs(given.mesh, on):
         given = moved_to(on, shape, given)
     arguments = {"array": shape, "sharding": sharding, "mesh": mesh, "dtype": dtype}
-    return Tiles(shape, given, dtype, Invocation(tiles, arguments))
+    report = Tiles(shape, given, dtype, Invocation(tiles, arguments))
+    report._own_piece = own_piece
+    return report
 
 
 def _dtype_of(array: Any, dtype: Any) -> str:

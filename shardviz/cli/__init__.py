@@ -2,7 +2,7 @@
 
 import click
 
-from shardviz.cli import axes, buckets, demo, jobs, program, show, splits
+from shardviz.cli import axes, buckets, demo, jobs, program, show, splits, trace
 from shardviz.cli.doctor.command import command as doctor
 from shardviz.cli.exits import Commands
 from shardviz.version import __version__
@@ -28,7 +28,8 @@ Exit status:
     cls=Commands,
     commands=[
         *(axes.command, buckets.command, splits.command, splits.audit, splits.partition),
-        *(program.command, jobs.hang, jobs.profile, show.command, demo.command, doctor),
+        *(trace.command, program.command, jobs.hang, jobs.profile),
+        *(show.command, demo.command, doctor),
     ],
     epilog=EXAMPLES,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

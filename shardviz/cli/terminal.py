@@ -89,7 +89,7 @@ def _cell(column: str, value: Any) -> str:
         value = ", ".join(map(str, value))
     elif pd.isna(value):
         return ""
-    elif isinstance(value, int | float) and column.endswith("bytes"):
+    elif isinstance(value, int | float) and "bytes" in column.split("_"):
         return byte_size(value)
     elif isinstance(value, int | float) and column.endswith("seconds"):
         return duration(value)

@@ -34,6 +34,7 @@ def trace(
     ranks: Ranks = None,
     world_size: int | None = None,
     allocate: bool = False,
+    timeout: float | None = 600,
 ) -> ProgramReport:
     """Run `fn(*args)` on every rank, and report each collective with its line and its cost.
 
@@ -51,16 +52,17 @@ def trace(
 
     `fn` finds the default process group ready, and builds its own mesh and model. With a
     `world_size` other than the number of `ranks`, that world is simulated: a rank of each role is
-    traced, on tensors that take no memory unless you `allocate` them. If ranks issue different
-    collectives, the report shows the first mismatch.
+    traced, on tensors that take no memory unless you `allocate` them, for at most `timeout`
+    seconds. Real ranks have their cluster's timeout. If ranks issue different collectives, the
+    report shows the first mismatch.
     """
     from shardviz.runtime import team_for
 
     team = team_for(ranks)
     with team.checking():
         _check_call(fn, args)
-        _check_world(world_size, allocate)
-    options = {"ranks": ranks, "world_size": world_size, "allocate": allocate}
+        _check_world(world_size, allocate, timeout)
+    options = {"ranks": ranks, "world_size": world_size, "allocate": allocate, "timeout": timeout}
     source = Invocation(_trace_again, {"fn": fn, "args": args, **options})
     return _torch_report(team, (fn, args), source, **options)
 
@@ -72,6 +74,7 @@ def trace_script(
     ranks: Ranks = None,
     world_size: int | None = None,
     allocate: bool = False,
+    timeout: float | None = 600,
     module: bool = False,
 ) -> ProgramReport:
     """Run a training script as `torchrun` would, and report one steady step of it.
@@ -101,13 +104,14 @@ def trace_script(
     team = team_for(ranks)
     with team.checking():
         script = Script.checked(path, args, is_module=module)
-        _check_world(world_size, allocate)
-    options = {"ranks": ranks, "world_size": world_size, "allocate": allocate}
+        _check_world(world_size, allocate, timeout)
+    options = {"ranks": ranks, "world_size": world_size, "allocate": allocate, "timeout": timeout}
     given = {"path": script.target, "args": list(script.args), "module": module}
     return _torch_report(team, (script, ()), Invocation(trace_script, given | options), **options)
 
 
-def _check_world(world_size: Any, allocate: Any) -> None:
+def _check_world(world_size: Any, allocate: Any, timeout: Any) -> None:
+    _check_timeout(timeout)
     if world_size is not None:
         whole("world_size", world_size, most=MOST_RANKS)
     if not isinstance(allocate, bool):
@@ -118,7 +122,7 @@ def _torch_report(team: Team, traced: Traced, source: Invocation, **options: Any
     size, ranks = options["world_size"], options["ranks"]
     if size is None or (ranks is not None and size == team.size):
         return ProgramReport._of(_on_real_ranks(team, traced), team.origin, source)
-    program = _simulated(traced, int(size), options["allocate"], getattr(ranks, "timeout", 600))
+    program = _simulated(traced, int(size), options["allocate"], options["timeout"])
     return ProgramReport._of(program, Origin(False, int(size)), source)
 
 
@@ -310,6 +314,10 @@ def _from_jax_again(jitted: Any, args: tuple[Any, ...], **options: Any) -> Progr
 def _check_jax_options(compiled: object, timeout: object) -> None:
     if not isinstance(compiled, bool):
         raise InputError(f"compiled is True or False, not {compiled!r}.")
+    _check_timeout(timeout)
+
+
+def _check_timeout(timeout: object) -> None:
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 10**6):
         raise InputError(f"timeout is over 0 and up to 10^6 seconds, or None; not {timeout!r}.")
 

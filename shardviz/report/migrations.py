@@ -20,6 +20,11 @@ def _from_version_1(manifest: Manifest, frames: Frames) -> None:
         }
         loads = frames["loads"]
         loads["lookup_bytes"] = loads["ids"] * loads["table"].map(row_bytes).astype(float)
+    if manifest["kind"] == "program":
+        for name in ("lines", "collectives", "axes", "setup"):
+            moved = frames[name]["moved_bytes"].to_numpy(dtype=float, na_value=float("nan"))
+            at = frames[name].columns.get_loc("moved_bytes")
+            frames[name].insert(at, "bytes_per_rank", moved / max(manifest["origin"]["ranks"], 1))
 
 
 # STEPS[n - 1] changes a manifest and its frames, in place, from version n to n + 1. A step sees

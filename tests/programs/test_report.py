@@ -26,7 +26,10 @@ def messages(report):
 
 def test_costs_by_collective_line_axis_and_op():
     report = sample()
-    assert report.headline == "5 collectives move 1 kB, 70% of it at model.py:11"
+    assert (
+        report.headline
+        == "5 collectives move 250 B per rank (1 kB in all), 70% of it at model.py:11"
+    )
     assert rows(report.collectives, "moved_bytes", "order") == [(500, 1), (300, 0), (200, 2)]
     assert rows(report.lines, "line", "moved_bytes", "kinds") == [
         (11, 700, "1 all_reduce, 1 all_gather"),
@@ -97,7 +100,7 @@ def test_a_saved_report_is_the_same(collectives, tmp_path):
     assert json.loads(loaded.to_json()) == json.loads(report.to_json())
     assert loaded._repr_html_() == report._repr_html_()
     assert loaded.plan(2).headline == report.plan(2).headline
-    assert loaded.compare(report).headline.startswith("Traffic stays")
+    assert loaded.compare(report).headline.startswith("Traffic per rank stays")
 
 
 def test_large_replicated_parameters_are_named():
@@ -126,7 +129,8 @@ def test_a_comparison_matches_lines_by_their_text():
     renumbered = replace(PROGRAM.collectives[1], where=replace(UP, line=25))
     change = sample().compare(sample(collectives=[renumbered]))
     assert (
-        change.headline == "Traffic falls by 70%, from 1 kB to 300 B, in 3 collectives instead of 5"
+        change.headline
+        == "Traffic per rank falls by 70%, from 250 B to 75 B, in 3 collectives instead of 5"
     )
     assert rows(change.lines, "code", "before", "after") == [
         (DOWN.code, 700, 0),
@@ -136,6 +140,6 @@ def test_a_comparison_matches_lines_by_their_text():
     assert (
         sample(collectives=[renumbered])
         .compare(sample())
-        .headline.startswith("Traffic rises 3.33-fold")
+        .headline.startswith("Traffic per rank rises 3.33-fold")
     )
     assert "worlds-differ" in messages(sample().compare(sample(8, parameters=[])))

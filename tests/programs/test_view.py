@@ -55,7 +55,7 @@ def test_layers_are_folded_into_one_row():
     report = sample(collectives=layers)
     assert report._repr_html_().count("32 × all_reduce") == 2
     board = report.widget()
-    assert "dot, operand 1 (w[0][*])" in drawn(board) and "layers.*.fc1" in drawn(board)
+    assert "dot, operand 1 (w[0][{0-31}])" in drawn(board) and "layers.{0-31}.fc1" in drawn(board)
     board.close()
 
 

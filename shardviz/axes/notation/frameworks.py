@@ -102,6 +102,15 @@ def is_dtensor(value: object) -> bool:
     return _is_torch(value, "tensor", "DTensor")
 
 
+def local_piece(value: Any) -> tuple[int, tuple[int, ...]] | None:
+    """Of a DTensor: this rank's number among its mesh's, and its local tensor's shape."""
+    if not is_dtensor(value) or value.device_mesh.get_coordinate() is None:
+        return None
+    mesh = value.device_mesh
+    ranks = sorted(mesh.mesh.flatten().tolist())
+    return ranks.index(mesh.get_rank()), tuple(value._local_tensor.shape)
+
+
 def is_placement(value: object) -> bool:
     return _is_torch(value, "tensor", "Placement")
 

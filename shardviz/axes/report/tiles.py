@@ -42,6 +42,7 @@ class Tiles(ComputedReport[TensorFacts]):
     view = "shardviz.axes.view:TilesView"
     facts_type = TensorFacts
     _frame_names = ("tiles",)
+    _own_piece: tuple[int, Shape] | None = None  # of a DTensor: this rank, and the shape it holds
 
     def __init__(
         self, shape: Shape, sharding: Sharding, dtype: str, source: Invocation | None = None
@@ -92,7 +93,19 @@ class Tiles(ComputedReport[TensorFacts]):
         return f"{tensor} is sharded into {count:,} tiles of {limit}{largest} ({size}), each {held}"
 
     def _findings(self) -> Iterable[Finding]:
-        return findings.of_tensor("the tensor", self.shape, self.sharding, self._dtype)
+        if self._own_piece:
+            rank, held = self._own_piece
+            tile = tuple(one.stop - one.start for one in self._boxes.slices(rank))
+            if held != tile and (0 not in held or 0 not in tile):
+                yield Finding(
+                    "wrong-local-shape",
+                    "error",
+                    f"Rank {rank} holds a local tensor of {shape_text(held)}, but its shard of "
+                    f"{shape_text(self.shape)} is {shape_text(tile)}. DTensor's ops will hang or "
+                    "give wrong values. Cut the pieces as torch.chunk does, and if they are "
+                    "uneven, pass from_local the whole shape and stride.",
+                )
+        yield from findings.of_tensor("the tensor", self.shape, self.sharding, self._dtype)
 
     def _compare(self, other: Self) -> Comparison:
         return compare_tiles(self.tiles, other.tiles, other.origin)

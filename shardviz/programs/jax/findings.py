@@ -10,6 +10,7 @@ from shardviz.report import Finding
 from shardviz.text import byte_size, counted, listed
 
 Placed = Sequence[tuple[Collective, Nesting]]
+_MARGIN = 1.1
 
 
 def caveat(platform: str | None) -> str:
@@ -67,6 +68,32 @@ def xla_finding(platform: str | None, compiled: Any, collectives: Iterable[Colle
             message += ", and may send bfloat16 as float32"
         message += ". Its GPU and TPU compilers differ again."
     return Finding("xla-may-differ", "info", message)
+
+
+def xla_excess(compiled: Any, collectives: Iterable[Collective], ranks: int) -> Iterator[Finding]:
+    """Where XLA moves more than the CPU explains, which widens 16 bits and sums in full."""
+    if compiled is None:
+        return
+    explained = sum(
+        (one.moved_bytes or 0)
+        * one.count
+        * (2 if one.dtype in ("bfloat16", "float16") else 1)
+        * (2 if one.kind == "reduce_scatter" else 1)
+        for one in collectives
+    )
+    lines = compiled.groupby("where")[["shardy_bytes", "xla_bytes"]].sum().astype(float)
+    shardy, xla = lines.sum()
+    unforeseen = lines["xla_bytes"][lines["shardy_bytes"] == 0].sum()
+    if xla > _MARGIN * explained or min(xla, shardy + unforeseen) > _MARGIN * shardy:
+        more = (lines["xla_bytes"] - lines["shardy_bytes"]).sort_values(ascending=False)
+        worst = [f"{at} (+{byte_size(size / ranks)})" for at, size in more[more > 0].items()]
+        yield Finding(
+            "xla-moves-more",
+            "warning",
+            f"XLA's CPU compiler moves {byte_size(xla / ranks)} per rank where Shardy moves "
+            f"{byte_size(shardy / ranks)}, with the excess at {listed(worst, 3)}. `compiled` lists "
+            "both. Check these lines in the program as compiled for your hardware.",
+        )
 
 
 def _sum(collectives: Iterable[Collective]) -> str:

@@ -5,7 +5,7 @@ import threading
 from shardviz.errors import InputError
 from shardviz.programs.jax import internals
 from shardviz.programs.jax.collectives import ReshardCosts
-from shardviz.programs.jax.findings import caveat, findings_of, xla_finding
+from shardviz.programs.jax.findings import caveat, findings_of, xla_excess, xla_finding
 from shardviz.programs.jax.module import Module
 from shardviz.programs.jax.process import JaxlibCrash, JaxlibProcess
 from shardviz.programs.jax.sites import SourceLines
@@ -93,6 +93,7 @@ def program_of(module: Module, for_host: str | bytes | None, timeout: float | No
         uneven_splits=graph.uneven_splits,
         findings=[
             *findings_of(placed, traversal.supplied, has_lines),
+            *xla_excess(tables.get("compiled"), collectives, tensors.mesh.size),
             xla_finding(platform, tables.get("compiled"), collectives),
         ],
         caveat=caveat(platform),

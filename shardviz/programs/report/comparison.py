@@ -32,7 +32,7 @@ def compare_programs(before: ComparedProgram, after: ComparedProgram) -> Compari
         frames,
         before.origin if after.origin.measured else after.origin,
         findings=_findings(before, after),
-        title="Bytes moved, by line",
+        title="Bytes moved by all ranks, by line",
         unit="bytes",
     )
 
@@ -62,17 +62,17 @@ def _beside(name: str, before: Sizes, after: Sizes) -> pd.DataFrame:
 
 
 def _headline(before: ComparedProgram, after: ComparedProgram) -> str:
-    old, new = moved_bytes(before.collectives), moved_bytes(after.collectives)
+    old, new = (moved_bytes(one.collectives) / max(one.origin.ranks, 1) for one in (before, after))
     old_runs, new_runs = runs(before.collectives), runs(after.collectives)
     count = counted(new_runs, "collective")
     count += "" if old_runs == new_runs else f" instead of {old_runs:,}"
     if old == new:
-        return f"Traffic stays at {byte_size(new)}, in {count}"
+        return f"Traffic per rank stays at {byte_size(new)}, in {count}"
     if new < old:
         verb = f"falls by {1 - new / old:.{0 if new * 100 > old or not new else 2}%}"
     else:
         verb = f"rises {new / old:,.3g}-fold" if old else "rises"
-    return f"Traffic {verb}, from {byte_size(old)} to {byte_size(new)}, in {count}"
+    return f"Traffic per rank {verb}, from {byte_size(old)} to {byte_size(new)}, in {count}"
 
 
 def _findings(before: ComparedProgram, after: ComparedProgram) -> Iterator[Finding]:
@@ -90,4 +90,4 @@ def _findings(before: ComparedProgram, after: ComparedProgram) -> Iterator[Findi
         yield Finding("findings-mended", "info", f"No longer found: {listed(gone)}.")
     if before.origin != after.origin:
         origins = f"Before: {before.origin}. After: {after.origin}."
-        yield Finding("worlds-differ", "info", f"{origins} Bytes are summed over all ranks.")
+        yield Finding("worlds-differ", "info", f"{origins} The tables sum over all ranks.")

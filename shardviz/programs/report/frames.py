@@ -3,13 +3,14 @@
 import functools
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from shardviz.programs.model.lines import Line, label
+from shardviz.programs.model.names import AxisNames
 from shardviz.programs.model.program import Collective, Parameter, Program, axes_name
 from shardviz.programs.report.timeline_frames import timeline_frames
 
@@ -22,11 +23,17 @@ _OP = ["phase", "module", "count", "shape", "dtype", "sharding", "bytes", "tile_
 def frames_of(program: Program, ranks: int) -> dict[str, pd.DataFrame]:
     step = [one for one in program.collectives if one.phase != "setup"]
     collectives = _collectives(step)
-    return {
+    costs = {
         "lines": _by_line(collectives),
         "collectives": collectives,
         "axes": _by_axes(collectives),
         "setup": _collectives([one for one in program.collectives if one.phase == "setup"]),
+    }
+    for frame in costs.values():
+        each = frame["moved_bytes"].to_numpy(dtype=float, na_value=np.nan) / ranks
+        frame.insert(frame.columns.get_loc("moved_bytes"), "bytes_per_rank", each)
+    return {
+        **costs,
         "parameters": _parameters(program.parameters),
         "memory": _memory(program.parameters, ranks),
         "ops": _ops(program),
@@ -41,6 +48,13 @@ def frames_of(program: Program, ranks: int) -> dict[str, pd.DataFrame]:
         **program.tables,
         **timeline_frames(program.timelines),
     }
+
+
+def with_groupable_axes(frames: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    def changed(frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.assign(axes=pd.Series(map(AxisNames, frame["axes"]), frame.index, object))
+
+    return {**frames, **{name: changed(frames[name]) for name in ("collectives", "setup")}}
 
 
 def _kind_counts(collectives: pd.DataFrame) -> str:

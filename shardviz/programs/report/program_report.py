@@ -19,7 +19,7 @@ from shardviz.programs.report.comparison import ComparedProgram, compare_program
 from shardviz.programs.report.estimate.estimate_report import Estimate, estimate_of
 from shardviz.programs.report.facts import ProgramFacts
 from shardviz.programs.report.findings import findings_of
-from shardviz.programs.report.frames import frames_of, moved_bytes, runs
+from shardviz.programs.report.frames import frames_of, moved_bytes, runs, with_groupable_axes
 from shardviz.programs.report.timeline_frames import timelines_in
 from shardviz.report import Finding, Invocation, Origin, Report
 from shardviz.text import byte_size, counted
@@ -35,9 +35,9 @@ class ProgramReport(Report[ProgramFacts]):
 
     >>> import torch, torch.distributed as dist
     >>> report = sv.programs.trace(lambda: dist.all_reduce(torch.ones(100)), ranks=4)
-    >>> report.collectives[["kind", "moved_bytes", "line"]]
-             kind  moved_bytes  line
-    0  all_reduce         2400     1
+    >>> report.collectives[["kind", "bytes_per_rank", "moved_bytes", "line"]]
+             kind  bytes_per_rank  moved_bytes  line
+    0  all_reduce           600.0         2400     1
 
     Each of its `frames` is also an attribute: `lines`, `collectives`, `axes`, `setup`,
     `parameters`, `memory`, `ops` and `edges`. Bytes moved are those that all ranks receive.
@@ -52,9 +52,14 @@ class ProgramReport(Report[ProgramFacts]):
     @classmethod
     def _of(cls, program: Program, origin: Origin, source: Invocation | None = None) -> Self:
         ranks = max(origin.ranks, 1)
-        report = cls(ProgramFacts.of(program), frames_of(program, ranks), origin, source)
+        frames = with_groupable_axes(frames_of(program, ranks))
+        report = cls(ProgramFacts.of(program), frames, origin, source)
         report._found = list(findings_of(program, ranks))
         return report
+
+    @classmethod
+    def _restore(cls, facts: ProgramFacts, frames: Any, origin: Origin) -> Self:
+        return super()._restore(facts, with_groupable_axes(frames), origin)
 
     def __getattr__(self, name: str) -> pd.DataFrame:
         frames = self.__dict__.get("_frames", {})
@@ -74,6 +79,11 @@ class ProgramReport(Report[ProgramFacts]):
     def moved_bytes(self) -> int:
         """What all ranks together receive, setup and ops that cannot be costed aside."""
         return moved_bytes(self.collectives)
+
+    @property
+    def bytes_per_rank(self) -> float:
+        """What one rank receives, as a mean over the ranks."""
+        return self.moved_bytes / max(self.origin.ranks, 1)
 
     @cached_property
     def graph(self) -> nx.DiGraph:
@@ -132,12 +142,17 @@ class ProgramReport(Report[ProgramFacts]):
             return self.facts.stopped
         unknown = int(self.collectives["moved_bytes"].isna().sum())
         rest = f"; {counted(unknown, 'op')} cannot be costed" if unknown else ""
+        if any(one.code == "xla-moves-more" for one in self._found):
+            xla = byte_size(self.compiled["xla_bytes"].sum() / self.origin.ranks)
+            rest += f"; compiled by XLA for the CPU, it moves {xla} per rank"
         if not (count := runs(self.collectives)):
-            return f"No collectives{' after setup' if len(self.setup) else ''}{rest}"
+            when = " after setup" if len(self.setup) else " from Shardy" * ("XLA" in rest)
+            return f"No collectives{when}{rest}"
         verb = "moves" if count == 1 else "move"
-        moved = f"{counted(count, 'collective')} {verb} {byte_size(self.moved_bytes)}"
+        moved = f"{counted(count, 'collective')} {verb} {byte_size(self.bytes_per_rank)}"
         if not self.moved_bytes:
             return moved + rest
+        moved += f" per rank ({byte_size(self.moved_bytes)} in all)"
         top = self.lines.iloc[0]
         share = "all" if top["share"] == 1 else f"{min(top['share'], 0.99):.0%}"
         return f"{moved}, {share} of it at {top['where']}{rest}"

@@ -79,7 +79,7 @@ class JournalMerger:
 
     def program(self) -> Program:
         ops = only(OpEntry, self._first)
-        known = {one.op for one in ops}
+        known = {one.op: index for index, one in enumerate(ops)}  # views and setup leave gaps
         costs = [(row.entry, row.moved_bytes) for row in self._every_row]
         kept = [(row.entry, row.moved_bytes) for row in self._rows]
         return Program(
@@ -171,7 +171,7 @@ class JournalMerger:
             observed = next((one.results for one in only(ObservedEntry, journal)), {})
             yield Role(rank=rank, ranks=self._ranks_of[rank], observed=observed, rows=rows[rank])
 
-    def _collective(self, row: _MergedCall, known_ops: set[int]) -> Collective:
+    def _collective(self, row: _MergedCall, known_ops: dict[int, int]) -> Collective:
         entry, note = row.entry, ""
         if entry.stands_for_all_to_all:
             moved = byte_size(row.moved_bytes / entry.group_size)
@@ -189,7 +189,7 @@ class JournalMerger:
             groups=self._groups(frozenset(row.groups)),
             phase=entry.site.phase,
             implicit=entry.implicit,
-            op=entry.op if row.rank == self._first_rank and entry.op in known_ops else None,
+            op=known_ops.get(entry.op) if row.rank == self._first_rank else None,
             cause=entry.cause,
             module=entry.site.module,
             shape=entry.tensor.shape,
@@ -201,9 +201,9 @@ class JournalMerger:
 
     def _ops(self, ops: Sequence[OpEntry]) -> Iterator[Op]:
         gradients = {one.op for one in only(GradientEntry, self._first)}
-        for ran in ops:
+        for index, ran in enumerate(ops):
             yield Op(
-                id=ran.op,
+                id=index,
                 name=ran.name,
                 where=self._line(ran.site.place),
                 phase="backward" if ran.op in gradients else ran.site.phase,
@@ -218,14 +218,14 @@ class JournalMerger:
     def _own_rows(self) -> list[_MergedCall]:
         return [row for row in self._rows if row.rank == self._first_rank]
 
-    def _edges(self, ops: Sequence[OpEntry], known: set[int]) -> Iterator[Edge]:
+    def _edges(self, ops: Sequence[OpEntry], known: dict[int, int]) -> Iterator[Edge]:
         moved: Counter[tuple[int, int | None]] = Counter()
         for row in self._own_rows():
             moved[row.entry.op, row.entry.source] += row.moved_bytes
         for ran in ops:
             for source, size in ran.inputs:
                 if source in known:
-                    yield Edge(source, ran.op, size, moved[ran.op, source])
+                    yield Edge(known[source], known[ran.op], size, moved[ran.op, source])
 
     def _parameters(self) -> Iterator[Parameter]:
         """Ranks of a pipeline hold different parameters, maybe under the same names."""

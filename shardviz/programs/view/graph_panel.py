@@ -37,14 +37,14 @@ def name_of(op: dict[str, Any]) -> str:
     return op["argument"] if op["name"] == "argument" else op["name"].rpartition(".")[2]
 
 
-def graph_panel(graph: nx.DiGraph, op: int, value_of: Callable[[int], str]) -> Panel:
+def graph_panel(graph: nx.DiGraph, op: int, ranks: int, value_of: Callable[[int], str]) -> Panel:
     """Clicking an op sets the control "op" to `value_of` it."""
     ops = neighbourhood(graph, op)
     # A loop's edges back to its start would leave no order to draw in.
     near = nx.DiGraph(edge for edge in graph.subgraph(ops).edges(data=True) if edge[0] < edge[1])
     near.add_nodes_from(ops)
     spots = _spots(near)
-    marks = [*_edges(near, spots), *_nodes(graph, spots, value_of)]
+    marks = [*_edges(near, spots), *_nodes(graph, spots, ranks, value_of)]
     marks.append(
         Points(*np.array([spots[op]]).T, size=24, symbol="circle-open", colour=palette.INK)
     )
@@ -53,11 +53,12 @@ def graph_panel(graph: nx.DiGraph, op: int, value_of: Callable[[int], str]) -> P
         f"Around op {op}: {graph.nodes[op]['name']} at {shorten(graph.nodes[op]['where'], 60)}",
         marks,
         x=Axis(hidden=True, range=(xs.min() - 0.5, xs.max() + 0.5)),
-        y=Axis(hidden=True, range=(ys.min() - 0.6, ys.max() + 0.6)),
-        height=int(100 + 62 * np.ptp(ys)),
+        y=Axis(hidden=True, range=(ys.min() - 0.6, ys.max() + 0.7)),
+        height=int(116 + 80 * np.ptp(ys)),
         wide=True,
-        note=f"{len(ops):,} of {len(graph):,} ops, from left to right. A wider edge is a larger "
-        "tensor. Click an op to open it.",
+        note=f"{len(ops):,} of {len(graph):,} ops, from left to right. Below each is its "
+        "module, and above it any bytes per rank. A wider edge is a larger tensor. "
+        "Click an op to open it.",
     )
 
 
@@ -99,7 +100,7 @@ def _edges(graph: nx.DiGraph, spots: dict[int, Spot]) -> Iterator[Mark]:
 
 
 def _nodes(
-    graph: nx.DiGraph, spots: dict[int, Spot], value_of: Callable[[int], str]
+    graph: nx.DiGraph, spots: dict[int, Spot], ranks: int, value_of: Callable[[int], str]
 ) -> Iterator[Mark]:
     looks = {
         "local": (palette.BLUE, "circle"),
@@ -122,10 +123,17 @@ def _nodes(
             pick=Pick("op", [value_of(op) for op in ops]),
         )
         names = [shorten(name_of(facts), 17) for facts in ops.values()]
-        yield Points(xs, ys + 0.2, opacity=0, size=1, text=names)
         if name == "communicates":
-            costs = [byte_size(cost_of(facts)) for facts in ops.values()]
-            yield Points(xs, ys - 0.2, opacity=0, size=1, text=costs, text_position="bottom center")
+            costs = [byte_size(cost_of(facts) / ranks) for facts in ops.values()]
+            yield Points(xs, ys + 0.33, opacity=0, size=1, text=costs)
+        yield Points(xs, ys + 0.15, opacity=0, size=1, text=names)
+        modules = [_tail(facts["module"], 19) for facts in ops.values()]
+        yield Points(xs, ys - 0.15, opacity=0, size=1, text=modules, text_position="bottom center")
+
+
+def _tail(module: str, width: int) -> str:
+    """The innermost names say the most."""
+    return module if len(module) <= width else "…" + module[1 - width :]
 
 
 def _sort(op: dict[str, Any]) -> str:
@@ -137,6 +145,7 @@ def _sort(op: dict[str, Any]) -> str:
 def _described(number: int, op: dict[str, Any]) -> str:
     lines = [
         f"op {number}: {op['name']}, {op['phase']}",
+        *filter(None, [op["module"]]),
         f"{op['where']}  {op['code']}",
         f"{op['dtype']}{op['shape']} {op['sharding']} ({byte_size(op['bytes'])})",
     ]

@@ -29,7 +29,6 @@ from shardviz.display import (
 from shardviz.display.charts import name_axis
 from shardviz.errors import InputError
 from shardviz.programs.model.program import axes_name
-from shardviz.programs.report.frames import total
 from shardviz.programs.report.program_report import ProgramReport
 from shardviz.programs.view import tables
 from shardviz.programs.view.graph_panel import cost_of, graph_panel, name_of, neighbourhood
@@ -71,7 +70,7 @@ class ProgramView(View[ProgramReport]):
     def controls(self, state: State) -> Sequence[Control]:
         lines = self.report.lines.head(MOST_LINES).itertuples()
         names = {
-            f"{one.Index + 1}. {shorten(one.where)} ({tables.cost(one.moved_bytes)})": one.Index
+            f"{one.Index + 1}. {shorten(one.where)} ({tables.cost(one.bytes_per_rank)})": one.Index
             for one in lines
         }
         controls: list[Control] = [Choice("line", "line", 0, names)] if names else []
@@ -99,14 +98,14 @@ class ProgramView(View[ProgramReport]):
         blocks = [*extra, *blocks] if self.report.facts.stopped else [*blocks, *extra]
         if "op" in state:
             op, line = self._op(state), state.get("line", 0)
-            panel = graph_panel(self.report.graph, op, lambda one: f"{line}:{one}")
+            panel = graph_panel(self.report.graph, op, self.ranks, lambda one: f"{line}:{one}")
             blocks += [panel, *self._plan_blocks(op, state)]
         nothing = Section("", markup.faint("No op or collective ran."), wide=True)
         return [*blocks, *self._memory(state["rank"])] or [nothing]
 
     def rank_page(self, rank: int) -> Sequence[Block]:
         mesh, held = self.report.mesh, self.report.memory["parameter_bytes"].iloc[rank]
-        moved = byte_size(self.report.moved_bytes / self.ranks)
+        moved = byte_size(self.report.bytes_per_rank)
         rows = [["parameters held", byte_size(held)], ["received, as a mean over ranks", moved]]
         if np.prod([*mesh.values()]) == self.ranks:
             place = zip(mesh, np.unravel_index(rank, [*mesh.values()]), strict=True)
@@ -151,10 +150,7 @@ class ProgramView(View[ProgramReport]):
     def _line_costs(self) -> pd.DataFrame:
         """Bytes by line (rows) and axes (columns), for the lines that get a bar."""
         parts = (self._on_line(line) for line in range(min(MOST_BARS, len(self.report.lines))))
-        rows = [
-            one["moved_bytes"].astype(float).groupby(one["axes"].map(axes_name)).sum()
-            for one in parts
-        ]
+        rows = [one["bytes_per_rank"].groupby(one["axes"].map(axes_name)).sum() for one in parts]
         return pd.DataFrame([row.to_dict() for row in rows], dtype=float).fillna(0)
 
     def _line_bars(self, chosen: int | None, *, with_code: bool = False) -> Panel:
@@ -172,7 +168,7 @@ class ProgramView(View[ProgramReport]):
                 horizontal=True,
                 hover=hover,
                 pick=Pick("line", range(len(lines))),
-                text=[*map(tables.cost, lines["moved_bytes"])] if name == names[-1] else None,
+                text=[*map(tables.cost, lines["bytes_per_rank"])] if name == names[-1] else None,
             )
             for name in names
         ]
@@ -184,10 +180,10 @@ class ProgramView(View[ProgramReport]):
             else one.where
             for one in lines.itertuples()
         ]
-        rest = everything["moved_bytes"].iloc[len(lines) :]
-        note = f"Left out: {counted(len(rest), 'line')} with {tables.cost(total(rest))}. "
+        rest = everything["bytes_per_rank"].iloc[len(lines) :]
+        note = f"Left out: {counted(len(rest), 'line')} with {tables.cost(rest.sum(min_count=1))}. "
         return Panel(
-            "Bytes moved, by line and mesh axis",
+            "Bytes per rank, by line and mesh axis",
             marks,
             x=_BYTES,
             y=name_axis(labels),
@@ -199,8 +195,10 @@ class ProgramView(View[ProgramReport]):
     @cached_property
     def _axis_bars(self) -> Panel:
         axes = self.report.axes
-        moved = axes["moved_bytes"].to_numpy(dtype=float, na_value=0)
-        panel = ranked_bars("By mesh axis", [*axes["axes"]], moved, x=_BYTES, most=MOST_BARS)
+        moved = axes["bytes_per_rank"].to_numpy(dtype=float, na_value=0)
+        panel = ranked_bars(
+            "Bytes per rank, by mesh axis", [*axes["axes"]], moved, x=_BYTES, most=MOST_BARS
+        )
         marks = [
             Bars(
                 [at],
@@ -208,7 +206,7 @@ class ProgramView(View[ProgramReport]):
                 colour=self._colours[one.axes],
                 width=0.68,
                 horizontal=True,
-                text=[tables.cost(one.moved_bytes)],
+                text=[tables.cost(one.bytes_per_rank)],
                 hover=[f"{one.axes}\n{one.kinds}"],
             )
             for at, (one, size) in enumerate(
@@ -245,7 +243,9 @@ class ProgramView(View[ProgramReport]):
         own = self._plan_state(plan, state)
         defaults = {control.name: control.value for control in plan.controls(own)}
         title = Section(f"The plan of op {op}", plan.report.headline, wide=True)
-        return [title, *plan.blocks({**defaults, **own})]
+        found = plan.report.suggest()
+        suggestions = [tables.suggestion_table(found)] if found else []
+        return [title, *suggestions, *plan.blocks({**defaults, **own})]
 
 
 def _clipped(code: str, width: int) -> str:

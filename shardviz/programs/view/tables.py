@@ -8,8 +8,9 @@ import pandas as pd
 from markupsafe import Markup
 
 from shardviz.display import Section, markup, palette
+from shardviz.programs.model.names import folded
 from shardviz.programs.report.frames import total
-from shardviz.text import byte_size, counted, shorten
+from shardviz.text import byte_size, counted, listed, shorten
 
 _ALIKE = ("kind", "axes", "phase", "implicit", "dtype", "shape", "before", "after", "note")
 _INDEX = re.compile(r"(?<=[^\s\d])\d+")  # as in "layers[3]", but not in "operand 3"
@@ -43,19 +44,19 @@ def _what(part: pd.DataFrame, colours: Mapping[str, str]) -> Markup:
 def _why(part: pd.DataFrame) -> Markup:
     first = part.iloc[0]
     who = "implicit" if first["implicit"] else "requested"
-    return _two_lines(shorten(_folded(part["cause"]), 70), f"{first['phase']}, {who}")
+    return _two_lines(_folded(part["cause"], 1), f"{first['phase']}, {who}")
 
 
-def _folded(names: Iterable[str]) -> str:
-    """The first name, with a star for each index that differs among them.
+def _folded(names: Iterable[str], most: int) -> str:
+    patterns = [shorten(one, 90) for one in folded(names)]
+    return listed(patterns, most)
 
-    >>> _folded(["layers.0.fc1", "layers.1.fc1"])
-    'layers.*.fc1'
-    """
-    first, *rest = dict.fromkeys(names)
-    indices = zip(*(_INDEX.findall(name) for name in [first, *rest]), strict=False)
-    varies = (len(set(values)) > 1 for values in indices)
-    return _INDEX.sub(lambda index: "*" if next(varies, False) else index[0], first)
+
+def _moved(part: pd.DataFrame) -> Markup:
+    if (moved := total(part["moved_bytes"])) is None:
+        return markup.text(cost(moved))
+    both = _two_lines(cost(part["bytes_per_rank"].sum()), f"{cost(moved)} in all")
+    return markup.styled("div", "white-space:nowrap", both)
 
 
 def _two_lines(top: object, bottom: object) -> Markup:
@@ -77,17 +78,20 @@ def costliest_table(
     parts, _ = alike(collectives, most)
     rows = [
         [
-            markup.styled("span", "white-space:nowrap", shorten(part["where"].iloc[0], 40)),
+            _two_lines(
+                markup.styled("span", "white-space:nowrap", shorten(part["where"].iloc[0], 40)),
+                _modules(part),
+            ),
             _what(part, colours),
             _why(part),
             _tensor(part.iloc[0]),
-            cost(total(part["moved_bytes"])),
+            _moved(part),
         ]
         for part in parts
     ]
     left = len(collectives) - sum(map(len, parts))
     note = f"{counted(left, 'more row')} in report.collectives." if left else ""
-    table = markup.table(["line", "collective", "cause", "tensor", "moved"], rows, right=[4])
+    table = markup.table(["line", "collective", "cause", "tensor", "per rank"], rows, right=[4])
     return Section(title, table, wide=True, note=note)
 
 
@@ -100,11 +104,11 @@ def line_table(collectives: pd.DataFrame, colours: Mapping[str, str]) -> Section
             _why(part),
             _modules(part),
             _tensor(part.iloc[0]),
-            cost(total(part["moved_bytes"])),
+            _moved(part),
         ]
         for part in parts
     )
-    header = ["collective", "cause", "module", "tensor", "moved"]
+    header = ["collective", "cause", "module", "tensor", "per rank"]
     table = markup.table(header, rows, total=sets, right=[4])
     code = markup.code_block(shorten(first["code"], 400)) if first["code"] else ""
     notes = " ".join(dict.fromkeys(part["note"].iloc[0] for part in parts)).strip()
@@ -112,10 +116,15 @@ def line_table(collectives: pd.DataFrame, colours: Mapping[str, str]) -> Section
     return Section(title, markup.join([code, table], ""), wide=True, note=notes)
 
 
-def _modules(part: pd.DataFrame) -> Markup:
-    modules = part["module"]
-    others = len({_INDEX.sub("", name) for name in modules}) - 1
-    return _two_lines(shorten(_folded(modules), 36), f"and {others:,} more" if others else "")
+def _modules(part: pd.DataFrame) -> str:
+    """An FSDP unit may be a group of modules."""
+    return _folded((name for unit in set(part["module"]) for name in unit.split(", ")), 3)
+
+
+def suggestion_table(suggestions: Sequence[Any]) -> Section:
+    """A plan's, each as the sentence that it prints as."""
+    sentences = (markup.paragraph(shorten(repr(one), 400)) for one in suggestions)
+    return Section("Suggestions", markup.join(sentences, ""), wide=True)
 
 
 def parameter_table(parameters: pd.DataFrame, held: int | None) -> Section:

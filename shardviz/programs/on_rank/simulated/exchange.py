@@ -19,11 +19,12 @@ from shardviz.programs.on_rank.simulated.hollow import Trust, set_trust, trust_o
 from shardviz.programs.on_rank.simulated.shapes import ResultShape, mapped, shapes_of
 from shardviz.programs.on_rank.simulated.values import SimulatedOps
 from shardviz.programs.torch import internals
-from shardviz.programs.torch.collectives import reduction_of, tensors_of
+from shardviz.programs.torch.collectives import tensors_of
 from shardviz.programs.torch.journal import CallEntry
 from shardviz.programs.torch.tensors import tensors_in
 
 _MOST_SENT = 2**22  # bytes
+_MIRRORED = ("", "sum", "avg", "min", "max", "band", "bor")  # reductions
 Tensors = Sequence[torch.Tensor]
 
 
@@ -78,7 +79,8 @@ class SimulatedExecutor(Executor):
             self._from_root(call, inputs, outputs, me)
             return
         trust = max(map(trust_of, (*inputs, *outputs)))
-        if trust == Trust.HOLLOW or "gather_dim" in arguments or inputs[0].is_sparse:
+        is_plain = call.reduction in _MIRRORED and "gather_dim" not in arguments
+        if trust == Trust.HOLLOW or not is_plain or inputs[0].is_sparse:
             _doubt(outputs)
             return
         pieces = list(inputs)
@@ -91,7 +93,7 @@ class SimulatedExecutor(Executor):
             pieces = [inputs[me]] * len(outputs)
         elif call.kind == Kind.REDUCE_SCATTER:
             pieces = [one.reshape(size, -1)[me] for one in inputs]
-        is_sum = call.reduction and reduction_of(arguments) == "sum"
+        is_sum = call.reduction == "sum"
         for output, piece in zip(outputs, pieces, strict=False):
             trust = max(trust_of(piece), Trust.MIRRORED if size > 1 else Trust.EXACT)
             _repeat_into(output, piece * size if is_sum else piece)

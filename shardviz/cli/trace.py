@@ -1,0 +1,53 @@
+"""`shardviz trace`."""
+
+import contextlib
+import sys
+from typing import Any
+
+import click
+
+import shardviz as sv
+from shardviz.cli import options
+from shardviz.cli.output import Output, with_output
+
+EXAMPLES = """\b
+Examples:
+  shardviz trace --world-size 256 train.py --size 8b --tp 8
+  shardviz trace --ranks 4 --html step.html train.py --size tiny
+  shardviz trace --world-size 64 -m my_package.train --config 8b.toml
+"""
+
+
+@click.command(
+    "trace",
+    epilog=EXAMPLES,
+    short_help="The collectives of one step of a training script.",
+    context_settings={"allow_interspersed_args": False},
+)
+@click.argument("script", type=click.Path())
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module's name, as in python -m.")
+@click.option("--world-size", type=int, metavar="N", help="Simulate N ranks.")
+@click.option("--allocate", is_flag=True, help="Give simulated tensors memory and values.")
+@click.option("--ranks", type=int, metavar="N", help="Or run on N real local ranks.  [default: 4]")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Theirs.  [default: cpu]")
+@click.option("--timeout", type=float, metavar="SECONDS", help="For the trace.  [default: 600]")
+@with_output()
+def command(
+    output: Output, script: str, args: tuple[str, ...], device: str | None, **given: Any
+) -> None:
+    """Run a PyTorch script, unchanged, and list one steady step's collectives with their lines.
+
+    With --world-size, that world is simulated: it needs no GPU, and no file is changed. Without,
+    the script runs on real ranks. All that follows SCRIPT is the script's own.
+    """
+    settings = options.stated({"device": device, "timeout": given["timeout"]})
+    if given["world_size"] is not None and (given["ranks"] is not None or device):
+        raise click.UsageError("--world-size simulates ranks. Leave out --ranks and --device.")
+    # The script's prints are not the report.
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as held:
+        if given["world_size"] is None and settings:
+            size = 4 if given["ranks"] is None else given["ranks"]
+            given["ranks"] = held.enter_context(sv.Cluster(size, **settings))
+        report = sv.programs.trace_script(script, args, **options.stated(given))
+    output.deliver([report])
