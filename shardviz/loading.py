@@ -25,6 +25,7 @@ KINDS = {
     "estimate": "shardviz.programs.report.estimate.estimate_report:Estimate",
     "hang": "shardviz.jobs.report:HangReport",
     "profile": "shardviz.jobs.report:ProfileReport",
+    "sweep": "shardviz.programs.sweeps.report:Sweep",
     "program": "shardviz.programs.report:ProgramReport",
 }
 

@@ -14,7 +14,7 @@ OWN_FOLDERS = {
     "buckets": {"kernels", "suggestions"},
     "splits": {"kernels", "audit", "partition"},
     "jobs": set(),
-    "programs": {"jax", "torch"},
+    "programs": {"jax", "torch", "sweeps"},
 }
 TREES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(

@@ -23,13 +23,14 @@ _HOPPER = {
     "float8_flops": 1979e12,
     "memory_bytes": 80e9,
     "memory_bandwidth": 3.35e12,
+    "element_rate": 210e9,
     "link_bandwidth": 450e9,
     "network_bandwidth": 50e9,
     "ranks_per_host": 8,
     "torus_dims": 0,
     "product_efficiency": 0.65,
     "attention_efficiency": 0.35,
-    "memory_efficiency": 0.8,
+    "memory_efficiency": 0.85,
     "link_efficiency": 0.82,
     "network_efficiency": 0.94,
     "sharp_speedup": 1.3,
@@ -65,6 +66,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "float32_flops": 19.5e12,
         "float8_flops": 312e12,
         "memory_bandwidth": 2e12,
+        "element_rate": 125e9,
         "link_bandwidth": 300e9,
         "network_bandwidth": 25e9,
         "product_efficiency": 0.75,
@@ -80,6 +82,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "float8_flops": 4500e12,
         "memory_bytes": 180e9,
         "memory_bandwidth": 8e12,
+        "element_rate": 240e9,
         "link_bandwidth": 900e9,
     },
     "tpu-v5e": _tpu(197e12, 16e9, 0.81e12, 50e9, 2),
@@ -107,6 +110,7 @@ class Hardware:
     float8_flops: float
     memory_bytes: float
     memory_bandwidth: float  # in bytes a second, as all bandwidths are
+    element_rate: float  # a second, of pointwise kernels that broadcast, stride or cast
     link_bandwidth: float  # inside a host, or of each link of a torus
     network_bandwidth: float  # between hosts
     ranks_per_host: int
@@ -290,9 +294,10 @@ def _checked(name: str, value: Any) -> Any:
         is_valid, wanted = is_number and 0 < value <= 1, "a share above 0 and at most 1"
     elif name.endswith("latency"):
         is_valid, wanted = is_number and 0 <= value <= 1, "a number of seconds from 0 to 1"
-    elif name.endswith(("flops", "bytes", "bandwidth")):
+    elif name.endswith(("flops", "bytes", "bandwidth", "rate")):
         # 80 for 80 GB would otherwise give a confident answer that is a billion times off.
-        unit = {"flops": "FLOPs a second", "bytes": "bytes"}.get(name[-5:], "bytes a second")
+        units = {"flops": "FLOPs a second", "bytes": "bytes", "rate": "elements a second"}
+        unit = units.get(name.rpartition("_")[2], "bytes a second")
         is_valid, wanted = is_number and value >= 1e4, f"in {unit}, such as 80e9"
     else:
         is_valid, wanted = is_number and value > 0, "a number above 0"
@@ -306,6 +311,8 @@ def _in_words(name: str, value: Any) -> str:
         return f"{value / 1e12:,.4g} TFLOP/s"
     if name.endswith(("bytes", "bandwidth")):
         return byte_size(value) + ("/s" if name.endswith("bandwidth") else "")
+    if name == "element_rate":
+        return f"{value / 1e9:,.4g} G/s"
     if name.endswith("latency"):
         return f"{value * 1e6:,.4g} µs"
     if name == "speedups":

@@ -110,6 +110,7 @@ def _measure_rank(is_gpu: bool) -> tuple[dict[str, float], list[Timing]]:
         "float32_flops": 2 * side**3 / seconds(lambda: wide @ wide),
         "attention": 2 * heads.numel() * length / seconds(lambda: attend(heads, heads, heads), 2),
         "memory_bandwidth": 2 * long.nbytes / seconds(lambda: long * 2, 4),
+        "element_rate": values / seconds(lambda: long.view(-1, side) * wide[0], 4),
         "op_latency": seconds(long[:1].neg, 500),
         "memory_bytes": torch.cuda.get_device_properties(device).total_memory
         if is_gpu

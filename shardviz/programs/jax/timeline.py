@@ -206,7 +206,7 @@ class _TaskWalk:
             kind, dtype = t.PRODUCT if flops else t.UNKNOWN, element_type(ends[0].element)[0]
             dtype = "tfloat32" if dtype == "float32" else dtype  # JAX's default precision
         moved = 2 * read[1] if is_in_place else moved
-        activity = t.Activity(0, kind, name, 0, 0, flops, moved, dtype, context.runs)
+        activity = t.Activity(0, kind, name, 0, 0, flops, moved, dtype, runs=context.runs)
         if kind != t.MEMORY or name == "gather" or site.phase == "backward":
             self._computed_with.update(*(one.arguments for one in inputs))
         made = self._add(activity, site, inputs, [] if is_in_place else written)

@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 import numpy as np
@@ -66,10 +67,14 @@ def reservation(allocations: Sequence[Allocation], capacity: float) -> Reservati
     allocator, spans = _CachingAllocator(capacity), {}
     flushes = 0
     for tick, is_made, index in _changes(allocations):
+        one = allocations[index]
         if is_made:
             before = allocator.flushes
-            spans[index] = allocator.take(allocations[index].bytes, allocations[index].stream)
+            allocator.catch_up(tick)
+            spans[index] = allocator.take(one.bytes, one.stream)
             flushes += tick >= 0 and allocator.flushes > before
+        elif one.delay:
+            heappush(allocator.in_use, (tick + one.delay, index, spans.pop(index)))
         else:
             allocator.give_back(spans.pop(index))
     return Reservation(allocator.peak, flushes)
@@ -97,6 +102,11 @@ class _CachingAllocator:
         self.reserved = self.peak = self.flushes = 0
         self._capacity, self._next_address = capacity, 0
         self._pools: dict[tuple[int, bool], _Pool] = defaultdict(list)
+        self.in_use: list[tuple[int, int, _Piece]] = []  # freed, but another stream's until a tick
+
+    def catch_up(self, tick: int) -> None:
+        while self.in_use and self.in_use[0][0] <= tick:
+            self.give_back(heappop(self.in_use)[2])
 
     def take(self, size: int, stream: int) -> _Piece:
         size = _rounded(max(size, 1), _GRAIN)
@@ -140,6 +150,7 @@ class _CachingAllocator:
     def _flush(self) -> None:
         """Only a segment that is wholly free can be given back to the device."""
         self.flushes += 1
+        self.catch_up(NEVER)
         for pool in self._pools.values():
             self.reserved -= sum(size for size, _, one in pool if not (one.left or one.right))
             pool[:] = [entry for entry in pool if entry[2].left or entry[2].right]

@@ -60,6 +60,7 @@ class TimedStep:
 def op_seconds(op: Activity, hardware: Hardware) -> float:
     """The longer of its FLOPs and its bytes, each at an attainable share of the peak."""
     seconds = op.bytes / (hardware.memory_bandwidth * hardware.memory_efficiency)
+    seconds = max(seconds, op.elements / hardware.element_rate)
     if op.flops:
         is_attention = op.kind == ATTENTION
         share = hardware.attention_efficiency if is_attention else hardware.product_efficiency

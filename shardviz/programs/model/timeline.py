@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardviz.programs.model.lines import Line
+from shardviz.report import Finding
 
 CATEGORIES = (
     "parameters",
@@ -41,6 +42,7 @@ class Activity(NamedTuple):
     flops: float = 0.0
     bytes: int = 0  # read and written by an op, or the tile that a rank passes to a collective
     dtype: str = ""  # that a product computes in
+    elements: int = 0  # that a kernel takes one at a time, as it cannot be vectorized
     runs: int = 1  # how often a loop runs it
     group: int = -1  # of a collective, in `Timeline.groups`
     awaited: int = -1  # the tick that a wait is for
@@ -55,6 +57,7 @@ class Allocation(NamedTuple):
     category: str
     site: int = 0
     stream: int = 0
+    delay: int = 0  # ticks after it is freed for which another stream may still be using it
 
 
 class TimelineSite(NamedTuple):
@@ -80,3 +83,4 @@ class Timeline:
     allocations: Sequence[Allocation]
     sites: Sequence[TimelineSite]
     groups: Sequence[TimelineGroup]
+    findings: Sequence[Finding] = ()  # on what it assumes

@@ -209,7 +209,7 @@ class OpRecorder(internals.TorchDispatchMode):
             one is not torch.Tensor and not issubclass(one, internals.FakeTensor) for one in types
         )
         if not hasattr(func, "overloadpacket"):  # such as `cond`, which takes functions
-            return self.executor.run(func, args, kwargs)
+            return self._observed(func, args, kwargs, stack.read(self.modules))
         facts, running = _facts(func), self._running
         if running is not None:
             if is_wrapped:
@@ -277,6 +277,9 @@ class OpRecorder(internals.TorchDispatchMode):
             return result
         if internals.in_fake_mode():
             return func(*args, **kwargs)
+        return self._observed(func, args, kwargs, context)
+
+    def _observed(self, func: Any, args: Any, kwargs: Any, context: stack.StackContext) -> Any:
         result = self.executor.run(func, args, kwargs)
         for observer in self.observers:
             observer.op(func, args, kwargs, result, context.site, streams.current())

@@ -11,13 +11,14 @@ from shardviz.programs.on_rank.observer import Observers
 from shardviz.programs.on_rank.recorder import OpRecorder
 from shardviz.programs.on_rank.script import Script
 from shardviz.programs.on_rank.steps import Enough
+from shardviz.programs.on_rank.timeline import TimelineObserver
 from shardviz.programs.torch import stack
 from shardviz.programs.torch.journal import EndEntry, Journal
 from shardviz.programs.torch.patches import Patches
 
 Traced = tuple[Callable[..., Any], tuple[Any, ...]]  # a function or a `Script`, and its arguments
 
-OBSERVERS: Observers = {}
+OBSERVERS: Observers = {"timeline": TimelineObserver}
 
 
 def recorder_for(log: Journal, check: CallCheck | None, *, with_ops: bool) -> OpRecorder:
@@ -40,6 +41,8 @@ def run(
             declarations.note_pieces(patches, log)
             if check:
                 patches.enter_context(declarations.noting_stalls(log))
+            for observer in recorder.observers:
+                observer.watch(patches)
             if isinstance(fn, Script):
                 recorder.steps.watch(patches)
             with recorder.recording(), contextlib.suppress(Enough):

@@ -15,6 +15,7 @@ from shardviz.programs.model.timeline import (
     TimelineGroup,
     TimelineSite,
 )
+from shardviz.report import Finding
 
 PREFIX = "timeline_"
 _COLUMNS = {
@@ -23,6 +24,7 @@ _COLUMNS = {
     "allocations": Allocation._fields,
     "sites": [*(one.name for one in fields(Line)), "module", "phase"],
     "groups": TimelineGroup._fields,
+    "findings": [one.name for one in fields(Finding)],
 }
 
 
@@ -46,6 +48,7 @@ def _rows(timeline: Timeline) -> dict[str, Iterable[Sequence[Any]]]:
         "allocations": timeline.allocations,
         "sites": ((*astuple(one.where), one.module, one.phase) for one in timeline.sites),
         "groups": ((one.axes, list(one.members)) for one in timeline.groups),
+        "findings": map(astuple, timeline.findings),
     }
 
 
@@ -67,6 +70,7 @@ def timelines_in(frames: Mapping[str, pd.DataFrame]) -> list[Timeline]:
             list(map(Allocation._make, rows("allocations", rank))),
             [TimelineSite(Line(*row[:-2]), *row[-2:]) for row in rows("sites", rank)],
             [TimelineGroup(axes, Group(ranks).members) for axes, ranks in rows("groups", rank)],
+            [Finding(*row) for row in rows("findings", rank)],
         )
         for rank in frames[PREFIX + "ranks"]["traced_rank"].unique().tolist()
     ]

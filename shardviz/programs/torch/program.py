@@ -25,6 +25,7 @@ from shardviz.programs.model.program import (
     RoundTrip,
     UnevenSplit,
 )
+from shardviz.programs.model.timeline import Timeline
 from shardviz.programs.torch import findings
 from shardviz.programs.torch.journal import (
     CallEntry,
@@ -82,6 +83,7 @@ class JournalMerger:
         known = {one.op: index for index, one in enumerate(ops)}  # views and setup leave gaps
         costs = [(row.entry, row.moved_bytes) for row in self._every_row]
         kept = [(row.entry, row.moved_bytes) for row in self._rows]
+        roles = list(self._roles())
         return Program(
             framework="torch",
             mesh=self._mesh(),
@@ -89,7 +91,8 @@ class JournalMerger:
             ops=list(self._ops(ops)),
             edges=list(self._edges(ops, known)),
             parameters=list(self._parameters()),
-            roles=list(self._roles()),
+            roles=roles,
+            timelines=[self._timeline(one) for one in roles if "timeline" in one.observed],
             round_trips=list(self._round_trips()),
             uneven_splits=[
                 UnevenSplit(where=self._line(place), parts=parts, axes=axes, ways=ways)
@@ -170,6 +173,16 @@ class JournalMerger:
         for rank, journal in self._journals.items():
             observed = next((one.results for one in only(ObservedEntry, journal)), {})
             yield Role(rank=rank, ranks=self._ranks_of[rank], observed=observed, rows=rows[rank])
+
+    def _timeline(self, role: Role) -> Timeline:
+        """With the text of its lines, which only this process may be able to read."""
+        timeline: Timeline = role.observed["timeline"]
+        sites = [
+            site._replace(where=self._line((where.file, where.line, where.function)))
+            for site in timeline.sites
+            for where in [site.where]
+        ]
+        return dataclasses.replace(timeline, rank=role.rank, ranks=role.ranks, sites=sites)
 
     def _collective(self, row: _MergedCall, known_ops: dict[int, int]) -> Collective:
         entry, note = row.entry, ""

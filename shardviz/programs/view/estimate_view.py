@@ -41,21 +41,31 @@ _PARTS = {
 }
 
 
+class HardwareChoice:
+    """The control that chooses among the presets, and the user's own hardware."""
+
+    def __init__(self, chosen: Hardware, own: Hardware | None) -> None:
+        every = [*map(Hardware, PRESETS), *filter(None, [own, chosen])]
+        self._options = {shorten(str(one), 48): one for one in every}
+        names = {name: name for name in self._options}
+        self.control = Choice("hardware", "hardware", shorten(str(chosen), 48), names, reruns=True)
+
+    def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {"hardware": self._options[edits["hardware"]]}
+
+
 class EstimateView(View[Estimate]):
     title = "Estimate"
 
     def __init__(self, report: Estimate) -> None:
         super().__init__(report)
-        self._options = {name: Hardware(name) for name in PRESETS}
-        self._options[shorten(str(report.hardware), 48)] = report.hardware
+        self._hardware = HardwareChoice(report.hardware, report._first_hardware)
 
     def controls(self, state: State) -> Sequence[Control]:
-        names = {name: name for name in self._options}
-        chosen = shorten(str(self.report.hardware), 48)
-        return [Choice("hardware", "hardware", chosen, names, reruns=True)]
+        return [self._hardware.control]
 
     def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {"hardware": self._options[edits["hardware"]]}
+        return self._hardware.changes(edits)
 
     def blocks(self, state: State) -> Sequence[Block]:
         rank = state["rank"]

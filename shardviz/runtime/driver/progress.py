@@ -15,6 +15,7 @@ from shardviz.runtime.worker.output import done_here, set_progress
 DELAY = 1.0  # seconds before a bar appears
 _REDRAW = 0.2
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+_has_bar = contextvars.ContextVar("has_bar", default=False)  # work inside other work draws none
 
 
 class Progress:
@@ -64,16 +65,18 @@ def working(label: str) -> Iterator[None]:
     # The context tells a kernel which cell the thread's output belongs to.
     drawer = threading.Thread(target=contextvars.copy_context().run, args=(draw,), daemon=True)
     drawer.start()
+    outer = _has_bar.set(True)
     try:
         yield
     finally:
+        _has_bar.reset(outer)
         ended.set()
         drawer.join()
         progress.close()
 
 
 def _open_bar() -> "_CellBar | _TerminalBar | None":
-    if os.environ.get("TQDM_DISABLE"):
+    if os.environ.get("TQDM_DISABLE") or _has_bar.get():
         return None
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if hasattr(shell, "kernel"):

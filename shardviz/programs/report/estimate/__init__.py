@@ -1,6 +1,5 @@
-"""A program's memory and time on stated hardware, and the same over many settings.
+"""A program's memory and time on stated hardware.
 
 estimate_report   the report on one program
 frames, findings  what it holds
-sweep_report      the report on many settings
 """

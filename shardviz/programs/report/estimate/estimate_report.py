@@ -19,7 +19,7 @@ from shardviz.report import Comparison, Finding, Invocation, Origin, Report
 from shardviz.text import byte_size, duration
 
 TIMES = ["compute_seconds", "exposed_seconds", "bubble_seconds"]
-_DOUBTS = ("value-assumed",)  # codes of findings on what a trace had to assume
+_DOUBTS = ("value-assumed", "ranks-assumed", "routing-assumed", "no-steady-step")  # a trace's codes
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class Estimate(Report[EstimateFacts]):
     view = "shardviz.programs.view.estimate_view:EstimateView"
     facts_type = EstimateFacts
 
+    _first_hardware: Hardware | None = None  # before any rerun, so that a view can go back to it
+
     @classmethod
     def _of(
         cls,
@@ -61,16 +63,19 @@ class Estimate(Report[EstimateFacts]):
         mesh: dict[str, int],
         inherited: tuple[Finding, ...],
         hardware: Hardware | str,
+        first: Hardware | None = None,
     ) -> Self:
         hardware = Hardware(hardware)
         frames = estimate_frames(timelines, hardware, is_cached=framework == "torch")
-        again = partial(cls._of, timelines, framework, mesh, inherited)
-        return cls(
+        again = partial(cls._of, timelines, framework, mesh, inherited, first=first or hardware)
+        report = cls(
             EstimateFacts(hardware, framework, mesh, inherited),
             frames,
             Origin.estimated(len(frames["ranks"]), str(hardware)),
             Invocation(again, {"hardware": hardware}),
         )
+        report._first_hardware = first
+        return report
 
     def __getattr__(self, name: str) -> pd.DataFrame:
         if name not in vars(self).get("_frames", ()):
@@ -164,4 +169,5 @@ def estimate_of(
             "The program must be traced again."
         )
     inherited = tuple(one for one in findings if one.severity == "error" or one.code in _DOUBTS)
+    inherited += tuple({one.message: one for own in timelines for one in own.findings}.values())
     return Estimate._of(timelines, facts.framework, dict(facts.mesh), inherited, hardware)

@@ -94,6 +94,8 @@ def _by_rank(traced: Sequence[_TracedRank], rows: list[list[dict[str, Any]]]) ->
 def _totals(one: _TracedRank, step: float, hardware: Hardware) -> dict[str, Any]:
     compute, exposed = one.schedule.compute_seconds, one.schedule.exposed_seconds
     waited = sum(end - start for start, end, cause in one.schedule.stalls if cause is None)
+    sites = one.timeline.sites
+    forward = (op for op, _, _ in one.schedule.ops if sites[op.site].phase == "forward")
     return {
         "peak_bytes": int(one.live.by_category[one.live.peak].sum()),
         "reserved_bytes": one.reserved.bytes,
@@ -102,6 +104,7 @@ def _totals(one: _TracedRank, step: float, hardware: Hardware) -> dict[str, Any]
         "exposed_seconds": float(exposed),
         "bubble_seconds": waited + (step - one.schedule.end),
         "flops": float(sum(op.flops * op.runs for op, _, _ in one.schedule.ops)),
+        "forward_flops": float(sum(op.flops * op.runs for op in forward)),
         "flushes": one.reserved.flushes,
         "traced_rank": one.timeline.rank,
     }

@@ -1,0 +1,147 @@
+"""The FLOPs of one of torch's local ops, and the bytes that it reads and writes."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from shardviz.programs.model.timeline import ATTENTION, MEMORY, PRODUCT, UNKNOWN
+from shardviz.programs.torch import internals
+from shardviz.programs.torch.tensors import tensors_in
+from shardviz.text import dtype_name
+
+_NO_KERNEL = re.compile(
+    r"(new_)?empty\w*|_unsafe_view|set_|resize_\w*|lift_fresh|is_\w+|sym_\w+|_local_scalar_dense"
+    r"|record_stream|_has_compatible_shallow_copy_type"
+)
+_READS_NOTHING = re.compile(r"\w+_like|new_\w+|(_foreach_)?(zero|fill|normal|uniform|bernoulli)_")
+_PICKS = ("embedding", "index", "index_select", "gather", "take", "nll_loss_forward")
+_SCATTERS = re.compile(r"(_?index_(put|put_impl|add|copy|fill|reduce)|scatter(_add|_reduce)?|put)_")
+# Their time follows neither from their bytes nor from a formula that is known here.
+_COSTLY = re.compile(
+    r"_?(linalg(?!_vector_norm)|fft|cdist|pdist|ctc|cholesky|triangular|unique|embedding_bag|trilinear)\w*|sort"
+    r"|\w*(rnn|lstm|gru|attention|sparse|conv|mm$|mm_|matmul|linear$)\w*"
+)
+_LEFT_OPERAND = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm"), 0),
+    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm"), 0),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), 1),
+}
+_BACKWARD_ATTENTION = 2.5  # five products, of which one is the forward pass's first again
+
+_Flops = Callable[[Sequence[Any], Mapping[str, Any], Any], tuple[float, torch.Tensor]]
+
+
+class OpTraits(NamedTuple):
+    """`kind` is empty if the op starts no kernel. `flops` also gives an operand, for its dtype."""
+
+    name: str
+    kind: str
+    flops: _Flops | None = None
+    written: tuple[str, ...] = ()
+    traffic: str = "all"  # or "writes", "copies", "picks", "scatters" or "packs"
+    is_pointwise: bool = False
+    is_view: bool = False
+
+
+@functools.cache
+def traits_of(func: Any) -> OpTraits:
+    if not hasattr(func, "overloadpacket"):  # it takes functions, as `flex_attention` does
+        return OpTraits(func.name(), UNKNOWN)
+    name, short = str(func.overloadpacket), func.overloadpacket.__name__
+    written, is_aten = internals.written_arguments(func), func.namespace in ("aten", "fsdp")
+    if func.is_view or torch.Tag.inplace_view in func.tags or _NO_KERNEL.fullmatch(short):
+        return OpTraits(name, "", is_view=func.is_view and short != "lift_fresh")
+    if is_aten and (left := _LEFT_OPERAND.get(short.removesuffix("_"))) is not None:
+        return OpTraits(name, PRODUCT, functools.partial(_product, left), written)
+    if is_aten and short.startswith("_scaled_dot_product") and not short.endswith("math"):
+        return OpTraits(name, ATTENTION, functools.partial(_attention, func), written)
+    if formula := flop_registry.get(func.overloadpacket):  # convolutions, and the user's own
+        kind = ATTENTION if "attention" in short else PRODUCT
+        return OpTraits(name, kind, functools.partial(_by_formula, formula), written)
+    if not is_aten or _COSTLY.fullmatch(short):
+        return OpTraits(name, UNKNOWN, None, written)
+    traffic = "all"
+    if _READS_NOTHING.fullmatch(short):
+        traffic = "writes"
+    elif short in ("copy_", "_foreach_copy_", "nll_loss_backward"):
+        traffic = "copies"
+    elif short in _PICKS or _SCATTERS.fullmatch(short):
+        traffic = "picks" if short in _PICKS else "scatters"
+    elif short == "all_gather_copy_in":
+        traffic = "packs"
+    is_pointwise = torch.Tag.pointwise in func.tags or short in ("copy_", "_to_copy", "clone")
+    return OpTraits(name, MEMORY, None, written, traffic, is_pointwise=is_pointwise)
+
+
+def traffic_of(traits: OpTraits, inputs: list[int], outputs: int) -> tuple[list[int], int]:
+    """The bytes that the op reads of each input, and those that it writes, from their sizes."""
+    match traits.traffic:
+        case "writes":
+            return [0] * len(inputs), outputs
+        case "copies":  # the first half is overwritten, or only gives a shape
+            half = max(len(inputs) // 2, 1)
+            return [0] * half + inputs[half:], outputs
+        case "picks":
+            return [min(inputs[0], max(outputs, *inputs[1:])), *inputs[1:]], outputs
+        case "scatters":
+            touched = min(inputs[0], inputs[-1])
+            return [touched, *inputs[1:]], touched
+        case "packs":  # into a part of the last
+            return [*inputs[:-1], 0], sum(inputs[:-1])
+    return inputs, outputs
+
+
+def unvectorized(name: str, inputs: Sequence[torch.Tensor], result: torch.Tensor) -> int:
+    """The elements of a pointwise op, if CUDA's kernel has to take them one at a time.
+
+    It does unless all operands lie alike in memory and need no cast. See ATen's CUDALoops.cuh.
+    """
+    shape, strides, is_dense = result.shape, result.stride(), result.is_contiguous()
+    dtypes = {result.dtype}
+    for one in inputs:
+        if one.ndim:  # a scalar is passed by value
+            dtypes.add(one.dtype)
+            if one.shape != shape or not (
+                one.is_contiguous() if is_dense else one.stride() == strides
+            ):
+                return result.numel()
+    if "copy" in name and inputs[-1].dtype == torch.float32 and result.dtype.itemsize == 2:
+        return 0  # this cast has a kernel of its own
+    return result.numel() if len(dtypes - {torch.bool}) > 1 else 0
+
+
+def written_by(func: Any, traits: OpTraits, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The arguments that an op with no result fills in."""
+    named = internals.named_arguments(func, args, kwargs) if traits.written else {}
+    return list(tensors_in(map(named.get, traits.written)))
+
+
+def product_dtype(name: str, operand: torch.Tensor) -> str:
+    """The dtype that a GPU would multiply in."""
+    if operand.dtype != torch.float32:
+        return dtype_name(operand.dtype)
+    backend = torch.backends.cudnn.conv if "conv" in name else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return "tfloat32" if backend.fp32_precision == "tf32" else "float32"
+
+
+def _product(at: int, args: Sequence[Any], *_: Any) -> tuple[float, torch.Tensor]:
+    left, right = args[at : at + 2]
+    # Of a stack of matrices, each meets only its own group of a single matrix's columns.
+    elements = left.numel() / max(len(left), 1) if left.ndim > right.ndim > 1 else left.numel()
+    return 2.0 * elements * (right.shape[-1] if right.ndim > 1 else 1), left
+
+
+def _attention(func: Any, args: Any, kwargs: Any, _: Any) -> tuple[float, torch.Tensor]:
+    named = internals.named_arguments(func, args, kwargs)
+    query, key, value = named["query"], named["key"], named["value"]
+    flops = 2.0 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    flops *= 0.5 if named.get("is_causal") else 1
+    return flops * (_BACKWARD_ATTENTION if "backward" in func.__name__ else 1), query
+
+
+def _by_formula(formula: Any, args: Any, kwargs: Any, result: Any) -> tuple[float, torch.Tensor]:
+    return float(formula(*args, **kwargs, out_val=result)), next(tensors_in(args))

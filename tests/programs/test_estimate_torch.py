@@ -1,0 +1,135 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import shardviz as sv
+from shardviz.runtime.cluster import kept_cluster
+from tests.programs import language_model as lm
+
+
+def estimate(fn, world_size=1, hardware="h100", **keywords):
+    return sv.programs.trace(partial(fn, **keywords), world_size=world_size).estimate(hardware)
+
+
+def codes(report):
+    return [one.code for one in report.findings]
+
+
+@pytest.mark.parametrize(
+    ("setting", "error"),
+    [
+        ({"dp": 4}, 0.01),
+        ({"dp": 4, "recompute": True}, 0.01),
+        ({"dp": 2, "tp": 2}, 0.03),
+        ({"pp": 2, "tp": 2}, 0.03),
+    ],
+    ids=str,
+)
+def test_the_live_peak_is_that_of_real_ranks(setting, error):
+    peaks = estimate(lm.train, 4, **setting).ranks["peak_bytes"].tolist()
+    with kept_cluster(4) as cluster:
+        assert peaks == pytest.approx(cluster.run(lm.counted_peak, setting), rel=error)
+        if setting.get("dp") == 4:
+            assert peaks == pytest.approx(cluster.run(lm.tracked_peak, setting), rel=error)
+
+
+def test_flops_and_categories_equal_hand_counts():
+    width, layers, batch, length, vocabulary = sizes = lm.Sizes(1024, 2, 4, 512, 8192)
+    report = sv.programs.trace(partial(lm.train, 1, dp=32, tp=2, sizes=sizes), world_size=64)
+    found, tokens = report.estimate("h100"), batch * length
+    split, whole = layers * 12 * width**2 // 2, width * vocabulary
+    flops = found.compute.groupby("kind")["flops"].sum()
+    assert flops["product"] == 3 * 2 * tokens * (split + whole)
+    assert flops["attention"] == layers * (1 + 2.5) * 4 * tokens * length * (width / 2) / 2
+    held = found.memory[found.memory["rank"] == 63].set_index("category")["bytes"]
+    assert held["parameters"] == 4 * (split + 2 * whole + 2 * width) / 32
+    # One step was traced, and the state that it makes counts as in any later one.
+    assert held["optimizer state"] == pytest.approx(2 * held["parameters"], rel=1e-4)
+    assert held.sum() == found.peak_bytes <= found.reserved_bytes
+    assert found.curve["gradients"].max() == held["parameters"]
+    assert found.times["bytes_per_rank"].sum() * 64 == report.moved_bytes
+    times = found.times.set_index("axes")
+    assert times["link"].to_dict() == {"tp": "inside hosts", "dp": "between hosts"}
+    assert times["hidden_seconds"]["dp"] > 0 == round(times["hidden_seconds"]["tp"], 9)
+    assert found.unestimated.empty
+
+
+def test_ddp_hides_all_buckets_but_the_last():
+    found = estimate(lm.train, 8, dp=8, ddp=True, sizes=lm.Sizes(1024, 2, 8, 1024, 4096))
+    (times,) = found.times.itertuples()
+    assert 0.1 * times.seconds < times.exposed_seconds < 0.5 * times.seconds
+    held = found.memory.set_index("category")["bytes"][:6]
+    assert held["communication buffers"] == held["parameters"]
+
+
+def test_a_pipeline_has_its_bubble_on_real_and_simulated_ranks(tmp_path):
+    step = partial(lm.train, pp=4)
+    real = sv.programs.trace(step, ranks=4).estimate()
+    saved = sv.programs.trace(step, world_size=4).save(tmp_path / "program")
+    simulated = sv.load(saved).estimate()
+    assert real.step_seconds == pytest.approx(simulated.step_seconds, rel=0.01)
+    # Four microbatches in four stages leave each idle for three in seven turns.
+    idle = simulated.ranks[["bubble_seconds", "exposed_seconds"]].sum(axis=1).mean()
+    assert 3 / 7 <= idle / simulated.step_seconds < 0.6 and "pipeline-bubble" in codes(simulated)
+    assert "rank 3" in simulated._repr_html_()
+
+
+def test_an_op_takes_its_bytes_its_flops_or_its_elements():
+    def ops():
+        x, row = torch.empty(4096, 4096), torch.empty(4096)
+        x + x, x * row, x.t().contiguous(), x.zero_(), F.embedding(torch.arange(8), x)
+        x.half() @ x.half()
+        torch.backends.cuda.matmul.allow_tf32 = True
+        F.conv1d(x.view(4, 1024, 4096), torch.empty(8, 1024, 1)), x.addmm_(x, x)
+
+    hardware = sv.Hardware(op_latency=0, memory_efficiency=1, product_efficiency=1, element_rate=1e9)
+    found = estimate(ops, hardware=hardware).compute.set_index("name")
+    size, rate = 4096**2, hardware.memory_bandwidth
+    expected = {
+        "aten.add": 12 * size / rate,
+        "aten.mul": size / 1e9,
+        "aten.clone": size / 1e9,
+        "aten.zero_": 4 * size / rate,
+        "aten._to_copy": 2 * 6 * size / rate,
+        "aten.embedding": (2 * 4 * 8 * 4096 + 64) / rate,
+        "aten.mm": 2 * 4096**3 / hardware.flops,
+        "aten.addmm_": 2 * 4096**3 / (hardware.flops / 2),
+    }
+    assert found["seconds"][list(expected)].to_dict() == pytest.approx(expected, rel=1e-6)
+    assert found["flops"]["aten.convolution"] == 2 * size * 8
+
+
+def test_what_is_left_out_is_said():
+    def awkward():
+        @torch.library.custom_op("mine::kernel", mutates_args=())
+        def kernel(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        kernel.register_fake(torch.empty_like)
+        data, model = torch.empty(2**14, 2**14), torch.compile(nn.Linear(2**14, 8))
+        with torch.device("meta"):
+            unused = nn.Linear(2**15, 2**15)
+        result = model(data[:64].clone())
+        kernel(result.detach()), result.sort(), result.sum().backward(), unused
+
+    found = estimate(awkward)
+    assert set(found.unestimated["name"]) == {"mine.kernel", "aten.sort"}
+    assert set(codes(found)) == {"not-estimated", "estimate-differs", "no-optimizer", "on-the-host"}
+    assert found.peak_bytes < 2**23 and "at least" in found.headline
+
+
+def test_a_tensor_that_another_stream_uses_is_not_reused_at_once():
+    def step(shared):
+        other = torch.cuda.Stream()
+        for _ in range(3):
+            x = torch.ones(2**24, device="cuda")
+            x.record_stream(other) if shared else None
+            del x
+
+    assert estimate(step, shared=False).reserved_bytes == 2**26
+    assert estimate(step, shared=True).reserved_bytes == 3 * 2**26
+    small = sv.Hardware(memory_bytes=2**27)
+    assert codes(estimate(step, hardware=small, shared=True)) == ["tight-fit"]

@@ -1,0 +1,106 @@
+import pytest
+
+import shardviz as sv
+
+SCRIPT = """
+import argparse, torch
+parser = argparse.ArgumentParser()
+parser.add_argument("--batch", type=int, choices=[2**12, 2**14, 2**24])
+parser.add_argument("--width", type=int)
+parser.add_argument("--half", action="store_true")
+args = parser.parse_args()
+torch.distributed.init_process_group("nccl")
+dtype = torch.bfloat16 if args.half else torch.float32
+model = torch.nn.Linear(args.width, args.width, dtype=dtype).cuda()
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    model(torch.randn(args.batch, args.width, device="cuda", dtype=dtype)).sum().backward()
+    optimizer.step()
+    print("a step")
+"""
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sweep") / "train.py"
+    path.write_text(SCRIPT)
+    return path
+
+
+@pytest.fixture(scope="module")
+def swept(script):
+    settings = [{"--batch": 2**power, "--half": False} for power in (24, 0, 12)]
+    settings.append({"--batch": 2**14, "--half": True})
+    return sv.programs.sweep(script, settings, args="--width 1024", world_size=1)
+
+
+def test_settings_that_fail_or_do_not_fit_come_last_with_their_reasons(swept):
+    summary = swept.summary
+    assert list(summary)[:5] == ["--batch", "--half", "fits", "reserved_bytes", "step_seconds"]
+    assert summary["fits"].tolist() == [True, True, False, False]
+    assert summary["--batch"].tolist()[2:] == [2**24, 1]
+    assert summary["step_seconds"][0] < summary["step_seconds"][1]
+    assert "more memory" in summary["reason"][2] and "invalid choice: 1" in summary["reason"][3]
+    assert swept.headline.startswith("2 of 4 settings fit.")
+    assert {"unequal-work", "setting-failed"} <= {one.code for one in swept.findings}
+    with pytest.raises(sv.InputError, match="--batch 1, no --half failed"):
+        swept.estimate(3)
+
+
+def test_a_setting_opens_as_its_own_estimate_also_when_saved(swept, tmp_path):
+    loaded = sv.load(swept.save(tmp_path / "sweep"))
+    for row in range(3):
+        assert loaded.estimate(row).to_json() == swept.program(row).estimate("h100").to_json()
+    assert swept.rerun(hardware="b200").summary["fits"].sum() == 3
+
+
+def test_the_view_keeps_its_setting_and_its_own_hardware(swept):
+    own = sv.Hardware(memory_bytes=96e9)
+    board = sv.programs.Sweep._of(*swept._invocation.make.args, own).widget()
+    pane = board._panes[0]
+    pane.fields["setting"].input.value = "--batch 16777216, no --half"
+    for hardware, verdict in (("b200", "It fits in"), (str(own), "It does not fit")):
+        pane.fields["hardware"].input.value = hardware
+        assert "With --batch 16777216" in pane.canvas.blocks and verdict in pane.canvas.blocks
+    pane.fields["setting"].input.value = "--batch 1, no --half"
+    assert "no --half failed" in pane.canvas.blocks
+    board.close()
+
+
+def test_a_functions_keywords_and_its_world():
+    def step(size, *, scale):
+        import torch
+
+        assert scale, "no scale"
+        torch.distributed.all_reduce(torch.ones(size * scale))
+
+    options = {"world_size": [16, 1], "scale": [0, 4]}
+    summary = sv.programs.sweep(step, options, args=[2**20]).summary
+    assert summary[["world_size", "scale"]].values.tolist()[:2] == [[1, 4], [16, 4]]
+    assert all("no scale" in reason for reason in summary["reason"][2:])
+
+
+def test_a_jax_functions_mesh():
+    from tests.programs.test_estimate_jax import X, mlp, weights
+
+    meshes = [{"data": 1, "model": 8}, {"data": 8, "model": 1}, {"data": 8}]
+    found = sv.programs.sweep(mlp, {"mesh": meshes}, args=(weights(), X), hardware="tpu-v5e")
+    assert found.summary["mesh"].tolist() == ["data=8 × model=1", "data=1 × model=8", "data=8"]
+    assert found.summary["exposed_seconds"][0] == 0 and "model" in found.summary["reason"][2]
+
+
+@pytest.mark.parametrize(
+    ("options", "more", "words"),
+    [
+        ({"batch": [1]}, {}, "'--batch', or 'batch='"),
+        ({"--batch": 4}, {}, "needs a list of values"),
+        ({"--batch": []}, {}, "nothing to sweep"),
+        ({"--batch": range(10**12)}, {}, "up to 128 settings"),
+        ({"--batch": [1]}, {"world_size": None}, "how many ranks"),
+        ({"--batch": [1]}, {"hardware": "h10"}, "Did you mean 'h100'"),
+        ({"--batch": [1]}, {"alocate": True}, "Did you mean 'allocate'"),
+    ],
+)
+def test_bad_input_is_refused_before_any_trace(script, options, more, words):
+    with pytest.raises(sv.InputError, match=words):
+        sv.programs.sweep(script, options, **{"world_size": 2} | more)
