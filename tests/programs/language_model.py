@@ -50,7 +50,9 @@ def prepared(dp=1, tp=1, pp=1, recompute=False, ddp=False, sizes=SMALL):
     if tp > 1:
         split_tensors(model, mesh["tp"])
     if dp > 1:
-        model = nn.parallel.DistributedDataParallel(model) if ddp else shard_fully(model, mesh["dp"])
+        model = (
+            nn.parallel.DistributedDataParallel(model) if ddp else shard_fully(model, mesh["dp"])
+        )
     optimizer = torch.optim.AdamW(model.parameters())
     tokens = torch.randint(sizes.vocabulary, (sizes.batch, sizes.length))
     if pp > 1:

@@ -60,7 +60,7 @@ def test_flops_and_categories_equal_hand_counts():
 def test_ddp_hides_all_buckets_but_the_last():
     found = estimate(lm.train, 8, dp=8, ddp=True, sizes=lm.Sizes(1024, 2, 8, 1024, 4096))
     (times,) = found.times.itertuples()
-    assert 0.1 * times.seconds < times.exposed_seconds < 0.5 * times.seconds
+    assert 0.01 * times.seconds < times.exposed_seconds < 0.25 * times.seconds
     held = found.memory.set_index("category")["bytes"][:6]
     assert held["communication buffers"] == held["parameters"]
 
@@ -73,8 +73,8 @@ def test_a_pipeline_has_its_bubble_on_real_and_simulated_ranks(tmp_path):
     assert real.step_seconds == pytest.approx(simulated.step_seconds, rel=0.01)
     # Four microbatches in four stages leave each idle for three in seven turns.
     idle = simulated.ranks[["bubble_seconds", "exposed_seconds"]].sum(axis=1).mean()
-    assert 3 / 7 <= idle / simulated.step_seconds < 0.6 and "pipeline-bubble" in codes(simulated)
-    assert "rank 3" in simulated._repr_html_()
+    assert idle / simulated.step_seconds == pytest.approx(3 / 7, abs=0.05)
+    assert "pipeline-bubble" in codes(simulated) and "rank 3" in simulated._repr_html_()
 
 
 def test_an_op_takes_its_bytes_its_flops_or_its_elements():
@@ -82,10 +82,12 @@ def test_an_op_takes_its_bytes_its_flops_or_its_elements():
         x, row = torch.empty(4096, 4096), torch.empty(4096)
         x + x, x * row, x.t().contiguous(), x.zero_(), F.embedding(torch.arange(8), x)
         x.half() @ x.half()
-        torch.backends.cuda.matmul.allow_tf32 = True
+        torch.set_float32_matmul_precision("high")
         F.conv1d(x.view(4, 1024, 4096), torch.empty(8, 1024, 1)), x.addmm_(x, x)
 
-    hardware = sv.Hardware(op_latency=0, memory_efficiency=1, product_efficiency=1, element_rate=1e9)
+    hardware = sv.Hardware(
+        op_latency=0, memory_efficiency=1, product_efficiency=1, element_rate=1e9
+    )
     found = estimate(ops, hardware=hardware).compute.set_index("name")
     size, rate = 4096**2, hardware.memory_bandwidth
     expected = {

@@ -73,39 +73,39 @@ class TimelineObserver(Observer):
         site: CallSite,
         stream: int,
     ) -> None:
-        traits = op_costs.traits_of(func)
-        if traits.is_view:
+        costing = op_costs.costing_of(func)
+        if costing.is_view:
             return
         index, life_of = self._enter(site), self._lives.of
         inputs = list(tensors_in((*args, *kwargs.values()) if kwargs else args))
         read = [life_of(one, index, stream, is_new=False) for one in inputs]
-        outputs = list(tensors_in((result,))) or op_costs.written_by(func, traits, args, kwargs)
+        outputs = list(tensors_in((result,))) or op_costs.written_by(func, costing, args, kwargs)
         made = self._made(outputs, site, stream)
-        if not traits.kind or site.phase == "setup" or (outputs and outputs[0].is_meta):
-            if traits.name == "aten._local_scalar_dense" and site.phase != "optimizer":
+        if not costing.kind or site.phase == "setup" or (outputs and outputs[0].is_meta):
+            if costing.name == "aten._local_scalar_dense" and site.phase != "optimizer":
                 self._host_waits.append(next(self._ticks))
             return
         if "out" in kwargs:  # which comes last, and is not read
             del inputs[len(inputs) - len(outputs) :]
         sizes = [*map(_touched, inputs, read)], sum(map(_touched, outputs, made))
-        reads, written = op_costs.traffic_of(traits, *sizes)
+        reads, written = op_costs.traffic_of(costing, *sizes)
         for life, size in zip(read, reads, strict=False):
             life.read_bytes += size
             if life.pending >= 0:  # DDP waits for a bucket out of the recorder's sight
                 self._wait(stream, life.pending)
                 life.pending = -1
-        kind, flops, dtype, elements = traits.kind, 0.0, "", 0
+        kind, flops, dtype, elements = costing.kind, 0.0, "", 0
         if any(one.layout != torch.strided or one.is_nested for one in inputs):
             kind = t.UNKNOWN
-        elif traits.flops:
-            flops, operand = traits.flops(args, kwargs, result)
-            dtype = op_costs.product_dtype(traits.name, operand)
-        elif traits.is_pointwise and inputs and outputs:
-            elements = op_costs.unvectorized(traits.name, inputs, outputs[0])
-        elif traits.name == "aten._safe_softmax":
+        elif costing.flops:
+            flops, operand = costing.flops(args, kwargs, result)
+            dtype = op_costs.product_dtype(costing.name, operand)
+        elif costing.is_pointwise and inputs and outputs:
+            elements = op_costs.unvectorized(costing.name, inputs, outputs[0])
+        elif costing.name == "aten._safe_softmax":
             self._doubts.add("attention")
         moved = sum(reads) + written
-        tick = self._add(kind, traits.name, index, stream, flops, moved, dtype, elements)
+        tick = self._add(kind, costing.name, index, stream, flops, moved, dtype, elements)
         if site.phase == "backward":
             self._backward.append(tick)
 

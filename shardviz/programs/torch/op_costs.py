@@ -35,7 +35,7 @@ _BACKWARD_ATTENTION = 2.5  # five products, of which one is the forward pass's f
 _Flops = Callable[[Sequence[Any], Mapping[str, Any], Any], tuple[float, torch.Tensor]]
 
 
-class OpTraits(NamedTuple):
+class OpCosting(NamedTuple):
     """`kind` is empty if the op starts no kernel. `flops` also gives an operand, for its dtype."""
 
     name: str
@@ -48,22 +48,22 @@ class OpTraits(NamedTuple):
 
 
 @functools.cache
-def traits_of(func: Any) -> OpTraits:
+def costing_of(func: Any) -> OpCosting:
     if not hasattr(func, "overloadpacket"):  # it takes functions, as `flex_attention` does
-        return OpTraits(func.name(), UNKNOWN)
+        return OpCosting(func.name(), UNKNOWN)
     name, short = str(func.overloadpacket), func.overloadpacket.__name__
     written, is_aten = internals.written_arguments(func), func.namespace in ("aten", "fsdp")
     if func.is_view or torch.Tag.inplace_view in func.tags or _NO_KERNEL.fullmatch(short):
-        return OpTraits(name, "", is_view=func.is_view and short != "lift_fresh")
+        return OpCosting(name, "", is_view=func.is_view and short != "lift_fresh")
     if is_aten and (left := _LEFT_OPERAND.get(short.removesuffix("_"))) is not None:
-        return OpTraits(name, PRODUCT, functools.partial(_product, left), written)
+        return OpCosting(name, PRODUCT, functools.partial(_product, left), written)
     if is_aten and short.startswith("_scaled_dot_product") and not short.endswith("math"):
-        return OpTraits(name, ATTENTION, functools.partial(_attention, func), written)
+        return OpCosting(name, ATTENTION, functools.partial(_attention, func), written)
     if formula := flop_registry.get(func.overloadpacket):  # convolutions, and the user's own
         kind = ATTENTION if "attention" in short else PRODUCT
-        return OpTraits(name, kind, functools.partial(_by_formula, formula), written)
+        return OpCosting(name, kind, functools.partial(_by_formula, formula), written)
     if not is_aten or _COSTLY.fullmatch(short):
-        return OpTraits(name, UNKNOWN, None, written)
+        return OpCosting(name, UNKNOWN, None, written)
     traffic = "all"
     if _READS_NOTHING.fullmatch(short):
         traffic = "writes"
@@ -74,12 +74,12 @@ def traits_of(func: Any) -> OpTraits:
     elif short == "all_gather_copy_in":
         traffic = "packs"
     is_pointwise = torch.Tag.pointwise in func.tags or short in ("copy_", "_to_copy", "clone")
-    return OpTraits(name, MEMORY, None, written, traffic, is_pointwise=is_pointwise)
+    return OpCosting(name, MEMORY, None, written, traffic, is_pointwise=is_pointwise)
 
 
-def traffic_of(traits: OpTraits, inputs: list[int], outputs: int) -> tuple[list[int], int]:
+def traffic_of(costing: OpCosting, inputs: list[int], outputs: int) -> tuple[list[int], int]:
     """The bytes that the op reads of each input, and those that it writes, from their sizes."""
-    match traits.traffic:
+    match costing.traffic:
         case "writes":
             return [0] * len(inputs), outputs
         case "copies":  # the first half is overwritten, or only gives a shape
@@ -114,10 +114,10 @@ def unvectorized(name: str, inputs: Sequence[torch.Tensor], result: torch.Tensor
     return result.numel() if len(dtypes - {torch.bool}) > 1 else 0
 
 
-def written_by(func: Any, traits: OpTraits, args: Any, kwargs: Any) -> list[torch.Tensor]:
+def written_by(func: Any, costing: OpCosting, args: Any, kwargs: Any) -> list[torch.Tensor]:
     """The arguments that an op with no result fills in."""
-    named = internals.named_arguments(func, args, kwargs) if traits.written else {}
-    return list(tensors_in(map(named.get, traits.written)))
+    named = internals.named_arguments(func, args, kwargs) if costing.written else {}
+    return list(tensors_in(map(named.get, costing.written)))
 
 
 def product_dtype(name: str, operand: torch.Tensor) -> str:

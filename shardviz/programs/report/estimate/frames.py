@@ -214,7 +214,7 @@ def _lanes(one: _TracedRank, step: float) -> Iterator[tuple[Any, ...]]:
         shares = np.clip(busy, 0, 1).round(1)
         breaks = [0, *(np.flatnonzero(np.diff(shares)) + 1), SLICES]
         for first, last in pairwise(breaks):
-            if (share := min(busy[first:last].mean(), 1)) > 0.005:
+            if (share := min(busy[first:last].mean(), 1.0)) > 0.005:
                 yield *key, edges[first], edges[last], share
 
 
