@@ -330,6 +330,8 @@ def kept_cluster(size: int) -> Iterator[Cluster]:
             if _kept is not None:
                 _kept.close()
             _kept = Cluster(size)
+        elif _kept._coordinator.edited_sources():  # its ranks hold nothing that could be lost
+            _kept.restart()
         yield _kept
 
 

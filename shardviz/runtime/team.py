@@ -179,9 +179,9 @@ class _JobTeam(Team):
     def _backend_and_device(self) -> tuple[str, str]:
         import torch.distributed as dist
 
-        from shardviz import collectives
+        from shardviz.collectives import groups
 
-        device = collectives.group_device(self._group).type
+        device = groups.wire_device(self._group, groups.group_device(self._group)).type
         config = dict(pair.split(":") for pair in dist.get_backend_config(self._group).split(","))
         return config[device], device
 

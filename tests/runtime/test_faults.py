@@ -147,7 +147,7 @@ def test_a_reply_to_another_call_is_not_taken(cluster):
         frame = sys._getframe()
         while frame.f_code is not worker._Worker._answer.__code__:
             frame = frame.f_back
-        stale = Reply(frame.f_locals["number"] - 4, pack("stale"), None, "", True, None)
+        stale = Reply(frame.f_locals["number"] - 4, pack("stale"), None, "", True, None, {})
         frame.f_locals["self"]._channel.send(stale)
         return "fresh"
 

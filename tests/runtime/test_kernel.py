@@ -132,6 +132,8 @@ def test_the_magic_does_not_fold_tensors_that_only_print_alike(kernel):
         "x[2500] = torch.distributed.get_rank() == 1\nx"
     )
     assert re.findall(r"^\[(.*?)\].*\(differs", shown, re.M) == ["ranks 0, 2", "rank 1"]
+    shown = kernel.value("%%ranks\n{'weights': [0.5 + 1e-6 * x[2500:2502]], 1: x[:2].numpy()}")
+    assert re.findall(r"^\[(.*?)\].*\(differs", shown, re.M) == ["ranks 0, 2", "rank 1"]
 
 
 def test_the_magic_sends_and_fetches(kernel):

@@ -1,5 +1,6 @@
 """What one call leaves behind on a rank must not spoil the next."""
 
+import importlib
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardviz as sv
+from shardviz.runtime import team_for
 from tests.runtime.helpers import fail, hang, rank_sum, sum_after
 
 
@@ -42,6 +44,31 @@ def test_asking_for_stacks_does_not_run_a_scripts_preemption_handler(cluster, pa
     cluster.timeout = 0.5
     with pytest.raises(sv.RankError, match=r"Ranks 0-3:\n.* in hang"):
         cluster.run(hang)
+
+
+def test_a_scripts_own_interrupt_handler_does_not_cost_later_variables(cluster, patient):
+    cluster.run(lambda: signal.signal(signal.SIGINT, signal.SIG_IGN) and None)
+    pids, cluster.timeout = cluster.run(os.getpid), 0.5
+    with pytest.raises(sv.RankError, match="did not end"):
+        cluster.run(hang)
+    cluster.timeout = 120
+    assert cluster.run(os.getpid) == pids
+
+
+def test_an_edited_module_is_imported_anew_or_told_of(cluster, tmp_path, monkeypatch, capsys):
+    def width(group=None):
+        return importlib.import_module("edited_model").WIDTH
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited_model.py").write_text("WIDTH = 8")
+    assert team_for(2).run(width, None) == [8] * 2 and cluster.run(width) == [8] * 4
+    assert not capsys.readouterr().err
+    (tmp_path / "edited_model.py").write_text("WIDTH = 16")
+    assert team_for(2).run(width, None) == [16] * 2 and not capsys.readouterr().err
+    assert cluster.run(width) == cluster.run(width) == [8] * 4
+    assert capsys.readouterr().err.count("imported it: edited_model.py. They keep the old") == 1
+    cluster.restart()
+    assert cluster.run(width) == [16] * 4 and not capsys.readouterr().err
 
 
 def test_analyses_do_not_depend_on_torchs_default_device(cluster):

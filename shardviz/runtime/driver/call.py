@@ -125,6 +125,7 @@ class ClusterCall:
         self.replies.setdefault(slot.rank, reply)
         self.done[slot.rank] = 1.0
         slot.in_group, slot.gpu_memory = reply.in_group, reply.gpu_memory
+        slot.sources.update(reply.sources)
         self.has_fault |= reply.failure is not None
         self._owed[slot].remove(reply.number)
         if not self._owed[slot]:

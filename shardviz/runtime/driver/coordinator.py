@@ -17,8 +17,8 @@ from shardviz.runtime.driver.local import import_path
 from shardviz.runtime.driver.pool import RankPool, Slot
 from shardviz.runtime.driver.progress import Progress
 from shardviz.runtime.transport.serialization import Payload, pack, unpack
-from shardviz.runtime.worker import process_group, surroundings
-from shardviz.text import name_ranks
+from shardviz.runtime.worker import process_group, sources, surroundings
+from shardviz.text import name_ranks, shorten
 
 START_TIMEOUT = 600.0  # seconds; a cluster's own timeout is for calls, and may be far shorter
 _TO_ANSWER = 5.0
@@ -66,9 +66,18 @@ class Coordinator:
             self._during = f", while {label.lower()}" if own_code else ""
             if not own_code:  # an analysis needs no state, and may run where nobody would read it
                 self._report_lost_state()
+            self._report_edits()
             asked = dict(zip(self.pool.slots, requests, strict=True))
             self._run(call, asked, timeout, own_code=own_code)
         return _values(call)
+
+    def edited_sources(self) -> dict[str, int]:
+        """The user's files that were written after a local rank imported them, and when."""
+        slots = self.pool.slots if self.pool.is_local else []
+        imported = {entry for slot in slots for entry in slot.sources.items()}
+        return {
+            file: now for file, was in imported if (now := sources.modified(file) or was) != was
+        }
 
     def _join_timeout(self, timeout: float | None) -> float | None:
         """How long a call waits for supervisors. A lost machine does not come back by itself."""
@@ -199,6 +208,17 @@ class Coordinator:
             print(
                 f"shardviz: {name_ranks(replaced)} had to be replaced, so {whose} state is gone "
                 f"(variables, imports and models).{causes}",
+                file=sys.stderr,
+            )
+
+    def _report_edits(self) -> None:
+        if edited := self.edited_sources():
+            for slot in self.pool.slots:
+                slot.sources.update({file: edited[file] for file in slot.sources if file in edited})
+            names = shorten(", ".join(sorted(map(os.path.basename, edited))), 200)
+            print(
+                f"shardviz: edited since the ranks imported it: {names}. They keep the old code "
+                "until you call importlib.reload on them, or restart() on their cluster.",
                 file=sys.stderr,
             )
 

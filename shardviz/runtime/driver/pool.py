@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardviz.runtime.transport.channel import Channel
@@ -31,6 +31,7 @@ class Slot:
     generation: int = 0
     in_group: bool = False
     gpu_memory: int | None = None
+    sources: dict[str, int] = field(default_factory=dict)  # as in its replies
     loss: str = ""  # why its process ended, until the user has been told
 
 
@@ -109,7 +110,7 @@ class RankPool:
         with self._lock:
             if slot.channel is not None:
                 slot.channel.close()
-            slot.channel, slot.in_group = None, False
+            slot.channel, slot.in_group, slot.sources = None, False, {}
             slot.generation += 1
             slot.loss = slot.loss or cause
 

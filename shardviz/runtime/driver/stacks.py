@@ -4,22 +4,14 @@ import itertools
 import linecache
 import os
 import sys
-import sysconfig
 import textwrap
-from pathlib import Path
 
 from shardviz.runtime.transport.messages import Frame, Raised
+from shardviz.runtime.worker.sources import is_users
 from shardviz.text import name_ranks
 
 RUNTIME = os.path.join("shardviz", "runtime", "")
 _COLLECTIVES = (os.path.join("torch", "distributed", ""), os.path.join("shardviz", "collectives"))
-_LIBRARIES = (
-    os.path.join(Path(__file__).parents[2], ""),
-    os.path.join(sysconfig.get_path("stdlib"), ""),
-    "site-packages",
-    "dist-packages",
-    "<frozen ",
-)
 _MAX_FRAMES, _BRIEF_FRAMES, _MAX_STACKS = 40, 3, 8
 
 
@@ -36,7 +28,7 @@ def in_full(frames: list[Frame]) -> list[str]:
 def in_brief(frames: list[Frame]) -> list[str]:
     """The user's innermost frames, and the name of the library's function that they are in."""
     shown = _called(frames)
-    own = [frame for frame in shown if not any(part in frame[0] for part in _LIBRARIES)]
+    own = [frame for frame in shown if is_users(frame[0])]
     lines = _lines(own[-_BRIEF_FRAMES:])
     if shown[-1:] != own[-1:]:
         file, _, function, _ = shown[-1]

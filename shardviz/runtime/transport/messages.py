@@ -48,6 +48,7 @@ class Reply(NamedTuple):
     printed: str
     in_group: bool
     gpu_memory: int | None
+    sources: dict[str, int]  # the user's files that the call imported, and when each was written
 
 
 class Update(NamedTuple):

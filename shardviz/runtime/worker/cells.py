@@ -84,7 +84,20 @@ def _shown(value: Any) -> CellValue:
     text = repr(value)
     if len(text) > _LONGEST:
         return CellValue(f"{text[:_LONGEST]}… ({len(text):,} characters)", _digest([text, value]))
-    return CellValue(text, _digest(value) if "..." in text else "")
+    return CellValue(text, _digest(value if "..." in text else _rounded(value)))
+
+
+def _rounded(value: Any) -> list[str]:
+    """Every digit of the tensors and arrays in a value, which print only their first few."""
+    import numpy as np
+
+    from shardviz.collectives.tensors import is_dense
+
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [digits for item in items for digits in _rounded(item)]
+    is_floats = type(value) is np.ndarray and value.dtype.kind in "fc"
+    return [repr(value.tolist())] if is_floats or is_dense(value) else []
 
 
 def _digest(value: Any) -> str:

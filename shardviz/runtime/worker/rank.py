@@ -18,7 +18,7 @@ from shardviz.runtime.transport import handshake
 from shardviz.runtime.transport.channel import Channel
 from shardviz.runtime.transport.messages import Failure, Raised, RankInfo, Reply, Update
 from shardviz.runtime.transport.serialization import Payload, pack, unpack
-from shardviz.runtime.worker import process_group, surroundings
+from shardviz.runtime.worker import process_group, sources, surroundings
 from shardviz.runtime.worker.output import Capture, done_here, set_progress
 
 # Training code handles SIGUSR1 and SIGUSR2 itself, since Slurm sends them before it ends a job.
@@ -84,6 +84,7 @@ class _Worker:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._capture = Capture()
+        self._imports = sources.Imports()
         self._sending = threading.Lock()
         self._in_call = False
         self._interruptible = False
@@ -115,7 +116,7 @@ class _Worker:
                 failure = _describe(error)
         with self._sending:
             self._in_call = False
-            state = process_group.is_joined(), process_group.gpu_memory()
+            state = process_group.is_joined(), process_group.gpu_memory(), self._imports.take_new()
             self._channel.send(Reply(number, value, failure, self._capture.take_rest(), *state))
 
     def _call(self, payloads: list[Payload]) -> Payload:
@@ -129,6 +130,7 @@ class _Worker:
             return _packed(result)
         finally:
             self._interruptible = False
+            signal.signal(signal.SIGINT, self._interrupt)  # training frameworks set their own
 
     def _interrupt(self, *_: Any) -> None:
         if self._interruptible:
