@@ -31,6 +31,8 @@ _DESCRIPTIONS = re.compile(
 _LEFTOVER = re.compile(
     r".*(\.(tmp|temp|bak|old|orig|part|inprogress|crdownload|_copying_)|~)", re.I
 )
+_COMMIT_LOG = re.compile(r"_spark_metadata|_(committed|started)_\d+|(delete_)?delta_\d{7}_\d{7}.*")
+_HUGGING_FACE_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 _WILDCARD = re.compile(r"[*?[]")
 _HIDDEN_FILES_TRIED = 1000
 
@@ -50,6 +52,26 @@ _TWO_FORMS = Remark(
     "repeated",
     "Read beside a file whose name differs only in its suffix, so rows may count twice",
     "If they are copies, pass a glob with one suffix.",
+    is_warning=True,
+)
+_CACHED = Remark("left out", "Left out, as Hugging Face's cached results of map and filter")
+_UNCOMMITTED = Remark(
+    "repeated",
+    "Read whole, though a commit log of Spark's, Databricks' or Hive's may exclude some files",
+    "If a write failed or was overwritten, export the table again to an empty folder.",
+    is_warning=True,
+)
+_NAMED_HIDDEN = Remark(
+    "repeated",
+    "Read because they were named, though names that begin with '_' or '.' are not part of a "
+    "dataset",
+    "If a shell expanded a glob to them, quote the glob or pass the folder.",
+    is_warning=True,
+)
+_NAMED_IN_TABLE = Remark(
+    "repeated",
+    "Files were named one by one in a table that may also hold removed or unfinished ones",
+    "Unless the table's own library listed them, pass its folder.",
     is_warning=True,
 )
 
@@ -86,6 +108,26 @@ def find_files(text: str, filesystem: Any = None) -> FoundFiles:
     raise InputError(f"No file matches {name!r}{where}.")
 
 
+def remark_on_list(named: Sequence[StoredFile]) -> None:
+    """What is named is read. But a shell turns a glob into such a list, and knows no rule."""
+    local = [one for one in named if one.is_local]
+    if len(local) < 2:
+        return
+    shared = os.path.commonpath([os.path.normpath(one.path) for one in local])
+    hidden = [
+        one
+        for one in local
+        if re.search(r"/[._][^/=]*(/|$)", os.path.normpath(one.path).removeprefix(shared))
+    ]
+    if len(hidden) < len(local):
+        remark(_NAMED_HIDDEN, *(one.name for one in hidden if one.size))
+    for file in {os.path.dirname(one.path): one for one in local if one.kind == "file"}.values():
+        parent = file.store.look_up(os.path.dirname(file.path), os.path.dirname(file.name))
+        for folder in (parent, *_enclosing(parent)):
+            if _table_refusal(folder, _marks_in(folder)):
+                remark(_NAMED_IN_TABLE, folder.name or ".")
+
+
 def natural_order(path: str) -> list[Any]:
     """A key that compares the numbers in names as numbers.
 
@@ -111,7 +153,8 @@ class _Walk:
         self._listed: dict[str, list[StoredFile]] = {}
 
     def data_files(self, root: StoredFile) -> list[StoredFile]:
-        self._refuse_enclosing_table(root)
+        for folder in _enclosing(root):
+            _check_folder(folder, _marks_in(folder))
         real = os.path.realpath(root.path) if root.is_local else root.path
         found = self._files(root, self._widened({0}), [real], is_hidden=False)
         reached = list(islice(found, limits.MOST_FILES + 1))
@@ -121,6 +164,8 @@ class _Walk:
         is_exact = bool(named_suffix) and not _WILDCARD.search(named_suffix)
         files = [file for file, _ in reached]
         chosen = {file.path for file in (files if is_exact else _parts(files))}
+        if not is_exact:
+            _remark_on_copies([file for file in files if file.path in chosen])
         once: dict[str, StoredFile] = {}
         # Of two ways to one file, the one without a link is kept.
         for file, target in sorted(
@@ -145,8 +190,9 @@ class _Walk:
         if folder.path not in self._listed:
             self._listed |= folder.store.list_folder(folder, deep="**" in parts.values())
         entries = sorted(self._listed[folder.path], key=lambda entry: entry.path)
+        names = {entry.base_name for entry in entries}
         if not is_hidden:
-            _refuse_table(folder, {entry.base_name for entry in entries})
+            _check_folder(folder, names)
         for entry in entries:
             name, real = entry.base_name, entry.link or f"{chain[-1]}/{entry.base_name}"
             fitting = {at: part for at, part in parts.items() if fnmatchcase(name, part)}
@@ -172,50 +218,60 @@ class _Walk:
                     f"{entry.name} is a link to {entry.link}, which does not exist. Mount that, "
                     "or remove the link."
                 )
+            elif is_match and "dataset_info.json" in names and _HUGGING_FACE_CACHE.fullmatch(name):
+                remark(_CACHED, entry.name)
             elif is_match and (name in fitting.values() or not _DESCRIPTIONS.fullmatch(name)):
                 yield entry, real
 
-    def _refuse_enclosing_table(self, folder: StoredFile) -> None:
-        """A partition of a table is no more a set of loose files than the table is."""
-        while "=" in (name := folder.path.rstrip("/").rpartition("/")[2]) or name == "data":
-            path, shown = (one.rstrip("/").removesuffix(name) for one in (folder.path, folder.name))
-            folder = replace(folder, path=path.rstrip("/") or path, name=shown.rstrip("/"))
-            if not path:
-                return
-            try:
-                marks = {one for one in _TABLE_MARKS if folder.below(one).kind == "folder"}
-            except InputError:  # the user may be allowed to see only what they named
-                return
-            _refuse_table(folder, marks)
+
+def _enclosing(folder: StoredFile) -> Iterator[StoredFile]:
+    """The folders above a partition. One of a table is no more loose files than the table is."""
+    while "=" in (name := folder.path.rstrip("/").rpartition("/")[2]) or name == "data":
+        path, shown = (one.rstrip("/").removesuffix(name) for one in (folder.path, folder.name))
+        if not path:
+            return
+        folder = replace(folder, path=path.rstrip("/") or path, name=shown.rstrip("/"))
+        yield folder
 
 
-_TABLE_MARKS = ("_delta_log", ".hoodie", "metadata")
+def _marks_in(folder: StoredFile) -> set[str]:
+    marks = (UNFINISHED, "_delta_log", ".hoodie", "metadata", "_spark_metadata")
+    try:
+        return {one for one in marks if folder.below(one).kind != "missing"}
+    except InputError:  # the user may be allowed to see only what they named
+        return set()
 
 
-def _refuse_table(folder: StoredFile, names: set[str]) -> None:
+def _check_folder(folder: StoredFile, names: set[str]) -> None:
+    if refusal := _table_refusal(folder, names):
+        raise InputError(refusal)
+    if any(map(_COMMIT_LOG.fullmatch, names)):
+        remark(_UNCOMMITTED, folder.name.rstrip("/") or ".")
+
+
+def _table_refusal(folder: StoredFile, names: set[str]) -> str | None:
     where = folder.name.rstrip("/") or "The current folder"
     stale = "and its folder also holds files that were removed from it"
     if UNFINISHED in names:
-        raise InputError(
+        return (
             f"{where} is still being written, or its export was cut off: it holds {UNFINISHED}. "
             "Export it again."
         )
     if "_delta_log" in names:
-        raise InputError(
+        return (
             f"{where} is a Delta table, {stale}. Pass the table's own folder, and choose "
             "partitions with sv.File(path, filters=...)."
         )
     if ".hoodie" in names:
-        raise InputError(
-            f"{where} is a Hudi table, {stale}. Pass the rows that Hudi reads from it."
-        )
+        return f"{where} is a Hudi table, {stale}. Pass the rows that Hudi reads from it."
     if "metadata" in names and (inner := folder.below("metadata")).kind == "folder":
         held = folder.store.list_folder(inner, deep=False)[inner.path]
         if any(".metadata.json" in file.base_name for file in held):
-            raise InputError(
+            return (
                 f"{where} is an Iceberg table, {stale}. Open it with PyIceberg, and pass "
                 "table.scan(selected_fields=...).to_arrow()."
             )
+    return None
 
 
 def too_many_files(name: str) -> InputError:
@@ -270,10 +326,8 @@ def _series(file: StoredFile) -> str:
 def _parts(files: Sequence[StoredFile]) -> list[StoredFile]:
     """Files with a table's suffix and those named like them; or, if there are none, all."""
     files = [file for file in files if not _is_never_data(file)]
-    by_stem = defaultdict(list)
-    for file in filter(_is_table, files):
-        by_stem[_stem(file)].append(file)
-    series = {_series(same[0]) for same in by_stem.values()}
+    by_stem = {_stem(file): file for file in filter(_is_table, files)}
+    series = set(map(_series, by_stem.values()))
     chosen = []
     for file in files:
         is_alike = not series or (_series(file) in series and _stem(file) not in by_stem)
@@ -281,5 +335,11 @@ def _parts(files: Sequence[StoredFile]) -> list[StoredFile]:
             chosen.append(file)
         else:
             remark(_OTHER, file.name)
-    remark(_TWO_FORMS, *(file.name for same in by_stem.values() for file in same[1:]))
     return chosen
+
+
+def _remark_on_copies(files: Sequence[StoredFile]) -> None:
+    by_stem = defaultdict(list)
+    for file in files:
+        by_stem[_stem(file)].append(file)
+    remark(_TWO_FORMS, *(file.name for same in by_stem.values() for file in same[1:]))

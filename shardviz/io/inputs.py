@@ -4,7 +4,7 @@ import glob
 import os
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from pathlib import Path
@@ -14,7 +14,13 @@ import pyarrow as pa
 
 from shardviz.errors import InputError
 from shardviz.io import limits
-from shardviz.io.discovery import TABLE_SUFFIXES, FoundFiles, find_files, too_many_files
+from shardviz.io.discovery import (
+    TABLE_SUFFIXES,
+    FoundFiles,
+    find_files,
+    remark_on_list,
+    too_many_files,
+)
 from shardviz.io.file import File, is_url, public_name
 from shardviz.io.formats.arrays import ArraySource, MemorySource, NumpySource, TorchSource
 from shardviz.io.formats.delimited import DelimitedSource
@@ -58,8 +64,14 @@ def _is_table(data: Any) -> bool:
         or is_query(data)
         or is_instance(data, "deltalake", "DeltaTable")
         or is_instance(data, "pyiceberg.table", "Table")
-        or (hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"))
+        or _streams_rows(data)
     )
+
+
+def _streams_rows(data: Any) -> bool:
+    """A single column has Arrow's stream interface too. It has a length, and no schema."""
+    is_stream = hasattr(data, "__arrow_c_stream__")
+    return is_stream and (not isinstance(data, Sized) or hasattr(data, "schema"))
 
 
 def is_rows(data: Any) -> bool:
@@ -107,7 +119,8 @@ def open_rows(data: Any) -> Rows:
     if not listed or not all(map(_is_path, listed)):
         raise InputError(
             f"Cannot read rows from this {type(data).__name__}. Pass a path, a DataFrame, an "
-            "Arrow table, or a dict of columns."
+            "Arrow table, stream or dataset, a DuckDB relation, a Hugging Face Dataset, or a dict "
+            "of columns."
         )
     sources = _open_files([item if isinstance(item, File) else File(item) for item in listed])
     if not any(source.columns for source in sources):
@@ -208,6 +221,7 @@ def _open_files(inputs: Sequence[File]) -> list[Source]:
                 PartitionedSource(source, scalars) if scalars and source.columns else source
             )
     if len(named) > 1:
+        remark_on_list([found.root for *_, found in named])
         keys = [os.path.realpath(file.path) if file.is_local else file.name for file in read]
         times = Counter(keys)
         remark(_NAMED_TWICE, *(f.name for f, key in zip(read, keys, strict=True) if times[key] > 1))

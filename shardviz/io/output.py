@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -54,12 +54,13 @@ def write_text(path: str | os.PathLike[str], text: str) -> Path:
     return Path(path)
 
 
-@dataclass(frozen=True)
+@dataclass
 class PartFile:
     """One rank's Parquet file in a folder that all ranks write, on one machine or on several."""
 
     folder: Path
     rank: int
+    _leftovers: list[Path] = field(default_factory=list, init=False)  # of a cut-off export
 
     @contextmanager
     def _naming_faults(self) -> Iterator[None]:
@@ -69,17 +70,14 @@ class PartFile:
             cause = error.strerror or error
             raise InputError(f"Cannot write to the folder {self.folder}: {cause}.") from error
 
-    def _leftovers(self) -> list[Path]:
-        """What an export that was cut off has left."""
-        is_cut_off = (self.folder / UNFINISHED).exists()
-        held = self.folder.iterdir() if is_cut_off else ()
-        return [path for path in held if _OWN_FILE.fullmatch(path.name)]
-
     def check_folder(self) -> None:
         """All ranks must have done this before any is `writing`."""
         with self._naming_faults():
             self.folder.mkdir(parents=True, exist_ok=True)
-            if set(self.folder.glob("*.parquet")) - set(self._leftovers()):
+            if (self.folder / UNFINISHED).exists():
+                held = self.folder.iterdir()
+                self._leftovers = [path for path in held if _OWN_FILE.fullmatch(path.name)]
+            if set(self.folder.glob("[!.]*.parquet")) - set(self._leftovers):
                 raise InputError(
                     f"{self.folder} already holds Parquet files, which would mix with the new "
                     "ones. Name a new or empty folder."
@@ -96,7 +94,7 @@ class PartFile:
         draft = part.with_name(f".{part.name}")  # hidden from other readers too
         try:
             with together(), self._naming_faults():
-                for path in self._leftovers():
+                for path in self._leftovers:
                     path.unlink(missing_ok=True)
                 mark.touch()
             with together(), self._naming_faults(), draft.open("wb") as file:

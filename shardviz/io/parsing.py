@@ -113,6 +113,8 @@ def parse_integer(cell: str, thousands: str | None = None) -> int:
         return check_range(int(whole[1]))
     if _SCIENTIFIC.fullmatch(text):
         return _parse_scientific(cell, text)
+    if thousands != "." and re.fullmatch(r"[+-]?[1-9]\d{0,2}(\.\d{3})+", text):
+        raise BadId(cell, "is not a whole number. If '.' groups digits, pass thousands='.'")
     if is_number(text) and not text.isdigit():
         raise BadId(cell, "is not a whole number. Choose a column of ids, or fix the row")
     raise BadId(

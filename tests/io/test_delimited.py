@@ -268,3 +268,10 @@ def test_a_rank_parses_only_its_own_share(write, small_blocks):
     write(b"\xff" * 3000 + path.read_bytes()[3000:])
     os.utime(path, ns=(written, written))
     assert share.read()["id"].values.tolist() == list(range(1750, 2000))
+
+
+def test_points_that_group_digits_name_their_option(write):
+    path = write("id\tn\n747\t1\n4.257\t2\n", "a.tsv")
+    with pytest.raises(InputError, match=r"line 3.*pass thousands='\.'"):
+        read(path, ["id"])
+    assert read(File(path, thousands="."), ["id"]) == {"id": [747, 4257]}

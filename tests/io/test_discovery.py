@@ -1,6 +1,8 @@
 """Which files of a folder or a glob are read, and what is said of the others."""
 
+import gzip
 import os
+from glob import glob
 
 import pytest
 from hypothesis import given
@@ -98,3 +100,30 @@ def test_a_hudi_table_is_refused_by_name(put):
 def test_numbers_in_paths_are_ordered_as_numbers(pairs):
     paths = {f"log/day={day}/part-{part}.csv": (day, part) for day, part in pairs}
     assert [paths[path] for path in sorted(paths, key=natural_order)] == sorted(pairs)
+
+
+def test_a_compressed_copy_of_any_text_is_stated(put):
+    put("log/part-0.txt", "id\n1\n")
+    put("log/part-0.txt.gz", gzip.compress(b"id\n1\n"))
+    assert "may count twice: log/part-0.txt.gz" in read_remarked("log")[1]
+
+
+@pytest.mark.parametrize("mark", ["_spark_metadata/0", "_committed_12", "delta_0000001_0000001/_v"])
+def test_a_commit_log_that_is_not_followed_is_stated(mark, put):
+    put("log/part-0.parquet", id=[1])
+    put(f"log/{mark}", "v1")
+    assert "commit log" in read_remarked("log")[1]
+
+
+def test_a_glob_that_a_shell_expanded(put):
+    put("log/day=1/a.parquet", id=[1])
+    put("log/_temporary/a.parquet", id=[1])
+    put("log/_SUCCESS")
+    for pattern in ("log/*", "log/*/*.parquet"):
+        assert "not part of a dataset: log/_temporary" in read_remarked(sorted(glob(pattern)))[1]
+    put("table/_delta_log/0.json", "{}")
+    for day in (1, 2):
+        put(f"table/day={day}/a.parquet", id=[day])
+    assert "removed or unfinished ones: table." in read_remarked(glob("table/*/*.parquet"))[1]
+    put("log/day=2/a.parquet", id=[2])
+    assert read_remarked(["./log/day=1/a.parquet", "log/../log/day=2/a.parquet"]) == ([1, 2], "")

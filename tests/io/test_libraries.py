@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.feather
+import pyarrow.parquet as pq
 import pytest
 
 from shardviz import File, InputError
@@ -40,6 +41,31 @@ def test_an_arrow_dataset(kind, put):
     os.remove(dataset.files[0])
     with pytest.raises(InputError, match="is part of the dataset, but is gone"):
         open_rows(dataset)
+
+
+def test_a_datasets_order_is_kept_and_stated(put):
+    for day in (2, 10):
+        put(f"log/day={day}/a.parquet", id=[day])
+    ids, said = read_remarked(ds.dataset("log"))
+    assert ids == [10, 2] and "day=10/a.parquet before log/day=2/a.parquet" in said
+
+
+def test_a_dataset_of_some_row_groups(put):
+    pq.write_table(TABLE, "a.parquet", row_group_size=1)
+    whole = ds.dataset("a.parquet")
+    (fragment,) = whole.get_fragments()
+    groups = [fragment.subset(row_group_ids=ids) for ids in ([1, 3], [], [0])]
+    dataset = ds.FileSystemDataset(groups, whole.schema, whole.format, whole.filesystem)
+    assert read_ids(dataset) == [IDS[1], IDS[3], IDS[0]]
+
+
+def test_another_librarys_stream_is_never_taken_for_empty_once_spent():
+    class Stream:
+        __arrow_c_stream__ = TABLE.to_reader().__arrow_c_stream__
+
+    assert read_ids(Stream()) == IDS
+    with pytest.raises(InputError, match=r"read only once, pass pyarrow\.table"):
+        open_rows(Stream())
 
 
 def test_a_stream_can_be_looked_at_twice():
@@ -99,6 +125,10 @@ def test_hugging_face(hugging_face, put):
     assert read(splits, ["id", "split"]) == expected
     splits["train"].save_to_disk("saved")
     assert read_remarked("saved") == (IDS[:2], "")
+    hugging_face.load_from_disk("saved").map(lambda row: {"n": 1})
+    for way in ("saved", "saved/*.arrow"):
+        ids, said = read_remarked(way)
+        assert ids == IDS[:2] and "cached results of map and filter: saved/cache-" in said
     assert "without the transform" in read_remarked(dataset.with_transform(dict))[1]
 
 

@@ -66,6 +66,8 @@ def test_only_folders_below_the_path_count(log):
         ({"Day": range(10, 20), "city": "z"}, [5]),
         ([("day", ">=", 3)], [4, 5]),
         ([("day", "<", "10")], [1, 2, 3]),
+        ([("day", "<", 2.5)], [1, 2, 3]),
+        ({"day": [1, "2"]}, [1, 2, 3]),
         ([[("day", "=", 1)], [("city", "in", ["z"])]], [1, 3, 5]),
         (pc.field("city").is_null(), [4]),
     ],

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from shardviz import File, InputError
 from shardviz.io import limits, open_rows
+from shardviz.io.read_log import ReadLog
 from tests.io.reading import read, read_ids, read_remarked
 from tests.references import require
 
@@ -115,3 +116,32 @@ def test_a_shared_count_names_the_true_line_of_a_fault(write, small_blocks, monk
 def test_bad_marks(option):
     with pytest.raises(InputError, match=f"Cannot use {next(iter(option))}="):
         File("a.csv", **option)
+
+
+@pytest.mark.parametrize(
+    "top", ['id,title\n1,"a,b"\n2,"W', '"id","title"\n1,a\n2,"W', 'id,title\n1,a\n2,"W, x']
+)
+def test_rows_within_a_cell_of_a_file_that_does_quote_are_stated(top, write):
+    path = write(f'{top}\n3,b\n4,vinyl 12"\n5,c\n')
+    ids, said = read_remarked(path)
+    assert ids == [1, 2, 5] and "look like rows" in said and "first at line 3" in said
+    assert read_remarked(File(path, quote='"')) == (ids, "")
+
+
+def test_a_letter_in_a_cell_is_no_cause_for_doubt(write):
+    path = write('title,id\n"Dear all,\nthanks, truly\nAnn",1\n"b\nc",2\n')
+    assert read_remarked(path) == ([1, 2], "")
+
+
+def test_a_shared_count_states_the_true_line_of_a_doubt(write, small_blocks, monkeypatch):
+    monkeypatch.setattr(limits, "LEAST_SHARED_SCAN", 0)
+    monkeypatch.setattr(limits, "SAMPLE_BYTES", 64)
+    rows = open_rows(write('"id","title"\n' + ("1,a\n" * 500 + '2,"b\n3,c\n4,d"\n') * 2))
+    with ReadLog().open() as log:
+        rows.count_on(4, in_turn)
+    ((_, message),) = log.messages()
+    assert message.count("first at") == 1 and "first at line 502" in message
+
+
+def test_hives_default_separator(write):
+    assert read_ids(write("1\x01a b\n2\x01c, d\n3\x01\\N\n", "000000_0"), "0") == [1, 2, 3]

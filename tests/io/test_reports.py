@@ -73,7 +73,7 @@ def test_partitions_are_splits_and_times_but_no_ends_of_edges(put):
     assert sv.splits.analyze("edges").node_count == 5
     assert sv.splits.audit("edges").conflict_count == 1
     timed = sv.splits.audit("edges", time="day")
-    assert len(timed.findings) > len(sv.splits.audit("edges").findings)
+    assert any("from 9, and train has a row from 10" in one.message for one in timed.findings)
 
 
 def test_hugging_faces_splits(monkeypatch):

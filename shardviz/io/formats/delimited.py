@@ -253,10 +253,13 @@ class DelimitedSource(TextSource):
                     f"line {line_at(stop):,}, which would swallow the rows between. {QUOTE_FIX}"
                     + ("" if is_stray else f" If it is one cell, pass quote={mark!r}.")
                 )
+            is_open = self.options.quote is None and self.doubtful_line is None
+            if is_open and self._are_rows(lines, first_may_be_wider=True):
+                self.doubt(line_at(start))
             rows -= sum(map(bool, masked[start:stop].split(b"\n")[:-1]))
         return rows
 
-    def _are_rows(self, lines: list[bytes]) -> bool:
+    def _are_rows(self, lines: list[bytes], first_may_be_wider: bool = False) -> bool:
         """Whether the lines of one record would be rows of the table, if quotes were ordinary."""
 
         def is_row(line: bytes) -> bool:
@@ -266,7 +269,10 @@ class DelimitedSource(TextSource):
             return fits and all(is_number(cell) or is_missing(cell) for cell in numbers)
 
         first, *others = filter(None, lines)
-        return is_row(first) and 2 * sum(map(is_row, others)) > len(others)
+        is_wider = first.count(self.dialect.quoting.delimiter) >= len(self.columns)
+        return (is_row(first) or (first_may_be_wider and is_wider)) and 2 * sum(
+            map(is_row, others)
+        ) > len(others)
 
     def expecting_integers(self, columns: Sequence[str]) -> Self:
         other = copy.copy(self)

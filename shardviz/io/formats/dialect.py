@@ -16,7 +16,7 @@ from shardviz.io.parsing import guess_kind, is_missing, is_number
 WHITESPACE = " "
 ONE_COLUMN = "\x1e"
 STAND_IN = "\x1f"  # for a separator of several bytes, which the parsers do not take
-SEPARATORS = (",", "\t", ";", "::", "|", WHITESPACE)
+SEPARATORS = (",", "\t", ";", "::", "|", "\x01", WHITESPACE)  # Hive's default is Ctrl-A
 RECORDS_WEIGHED = 200
 
 _AFTER_EDGE = re.compile(rb" (?:\{.*\}|[#%] .*)$", re.MULTILINE)  # networkx's data, or a remark

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +18,14 @@ from shardviz.io.formats.partitions import kept_by
 from shardviz.io.formats.source import batch_rows
 from shardviz.io.ids import to_arrow
 from shardviz.io.limits import SAMPLE_ROWS
+from shardviz.io.read_log import Remark, remark
 from shardviz.io.storage import LocalStore, RemoteStore, StoredFile, locate
+
+_OWN_ORDER = Remark(
+    "assumed",
+    "The dataset's own order of files was kept, which is not that of their numbers",
+    "If later rows should come last, pass the folder.",
+)
 
 
 class FragmentSource(ColumnarSource):
@@ -29,11 +36,18 @@ class FragmentSource(ColumnarSource):
         self.format, self.schema = fragment.format, schema
         self.expression, self.partitions = fragment.partition_expression, tuple(keys)
         self.is_parquet = isinstance(fragment, ds.ParquetFileFragment)
+        # A fragment may be only some of its file's row groups.
+        with self.reading():
+            groups = fragment.row_groups if self.is_parquet else ()
+            self.group_ids = [group.id for group in groups]
+            if self.is_parquet:
+                self.bounds = list(accumulate((group.num_rows for group in groups), initial=0))
         self.describe(schema)
 
     def _fragment(self) -> Any:
         filesystem = getattr(self.file.store, "filesystem", None) or pa.fs.LocalFileSystem()
-        return self.format.make_fragment(self.file.path, filesystem, self.expression)
+        groups = {"row_groups": self.group_ids} if self.is_parquet else {}
+        return self.format.make_fragment(self.file.path, filesystem, self.expression, **groups)
 
     def _scanner(self, fragment: Any, columns: Sequence[str], rows: int) -> Any:
         return ds.Scanner.from_fragment(
@@ -47,17 +61,14 @@ class FragmentSource(ColumnarSource):
 
     def _find_bounds(self) -> list[int]:
         with self.reading():
-            fragment = self._fragment()
-            if self.is_parquet:
-                return list(accumulate((g.num_rows for g in fragment.row_groups), initial=0))
-            return [0, fragment.count_rows(use_threads=False)]
+            return [0, self._fragment().count_rows(use_threads=False)]
 
     @cached_property
     def bounds(self) -> list[int]:  # type: ignore[override]
         return self._find_bounds()
 
     def unscanned_bytes(self) -> int:
-        return 0 if self.is_parquet or "bounds" in vars(self) else self.file.size
+        return 0 if "bounds" in vars(self) else self.file.size
 
     def scans(self, most_bytes: int) -> list[Callable[[], Any]]:
         return [partial(FragmentSource._find_bounds, self)]
@@ -73,7 +84,7 @@ class FragmentSource(ColumnarSource):
     def batches(self, columns: Sequence[str], groups: list[int], most: int) -> Iterator[Any]:
         fragment = self._fragment()
         if self.is_parquet:  # the empty groups among them hold nothing to skip
-            fragment = fragment.subset(row_group_ids=groups)
+            fragment = fragment.subset(row_group_ids=[self.group_ids[at] for at in groups])
         yield from self._scanner(
             fragment, columns, min(most, batch_rows(len(columns)))
         ).to_batches()
@@ -103,6 +114,10 @@ def dataset_sources(dataset: Any) -> list[FragmentSource]:
             fragments = list(dataset.get_fragments())
     if any(fragment.filesystem is None for fragment in fragments):
         return []
+    for before, after in pairwise(one.path for one in fragments):
+        if before < after and natural_order(before) > natural_order(after):
+            remark(_OWN_ORDER, f"{public_name(before)} before {public_name(after)}")
+            break
     found = (ds.get_partition_keys(one.partition_expression) for one in fragments)
     keys = list({key: None for values in found for key in values})
     return [FragmentSource(one, dataset.schema, keys, File("")) for one in fragments]

@@ -71,7 +71,7 @@ def kept_by(filters: Any, columns: Mapping[str, pa.Array], where: str) -> list[i
         kinds = ", ".join(f"{field.name} ({field.type})" for field in table.schema)
         raise InputError(
             f"Cannot apply filters={filters!r} to {where}, whose partitions are {kinds}: "
-            f"{str(error).splitlines()[0][:120]} Write them as in [('day', '>=', 3)]."
+            f"{str(error).splitlines()[0][:120].rstrip('.')}. Write them as in [('day', '>=', 3)]."
         ) from None
     labels = ["/".join(f"{k}={v}" for k, v in row.items()) for row in pa.table(columns).to_pylist()]
     if not kept:
@@ -92,15 +92,19 @@ def _expression(filters: Any, table: pa.Table, where: str) -> pc.Expression:
         filters = [(key, "in" if _is_many(one) else "==", one) for key, one in filters.items()]
 
     def typed(key: str, operator: str, value: Any) -> tuple[str, str, Any]:
-        key = names.find(key, table.column_names, f"the partitions of {where}")
-        values = [
-            str(v) if isinstance(v, date) else v for v in (value if _is_many(value) else [value])
-        ]
-        cells = pa.array(values).cast(table[key].type).to_pylist()
+        key = names.find(key, table.column_names, f"The partitions of {where}")
+        cells = [_like(table[key], one) for one in (value if _is_many(value) else [value])]
         return key, operator, cells if _is_many(value) else cells[0]
 
     either = [filters] if isinstance(filters[0][0], str) else filters
     return pq.filters_to_expression([[typed(*one) for one in both] for both in either])
+
+
+def _like(column: pa.ChunkedArray, value: Any) -> Any:
+    """The value in the column's type, where "3" is 3 and a date is its folder's name."""
+    if isinstance(value, float) and pa.types.is_integer(column.type):
+        return value
+    return pa.scalar(str(value) if isinstance(value, date) else value).cast(column.type).as_py()
 
 
 def _is_many(value: Any) -> bool:

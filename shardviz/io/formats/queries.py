@@ -4,7 +4,7 @@ Ranks cannot run the user's query, and two runs of one may order their rows diff
 calling process runs it once, for the columns that are used, and sends each rank its rows.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -115,8 +115,12 @@ def open_stream(data: Any) -> MemorySource:
             table = f"{type(error).__name__}: {error}"
         if is_drained:
             _DRAINED[data] = table
-    if isinstance(table, str):
-        raise InputError(f"Cannot read this {type(data).__name__} ({without_credentials(table)}).")
+    # Another library's stream may be spent by now, and cannot be told from a query that reruns.
+    may_be_spent = not is_drained and not isinstance(data, Sized)
+    if isinstance(table, str) or (may_be_spent and not len(table)):
+        cause = without_credentials(table) if isinstance(table, str) else "it gave no rows"
+        fix = " If it can be read only once, pass pyarrow.table(data)." if may_be_spent else ""
+        raise InputError(f"Cannot read this {type(data).__name__} ({cause}).{fix}")
     named = dict(zip(distinct(table.column_names), table.columns, strict=True))
     return MemorySource.of("the table", named)
 

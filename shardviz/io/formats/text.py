@@ -42,6 +42,13 @@ _NOT_UTF8 = Remark(
     "Bytes that are not UTF-8 were read as Windows-1252",
     "For another encoding, pass sv.File(path, encoding=...).",
 )
+_ROWS_IN_A_CELL = Remark(
+    "left out",
+    "A quoted cell holds lines that look like rows, which were read as part of it",
+    "If its quotes are strays, remove them or pass sv.File(path, quote=False); if it is one cell, "
+    "quote='\"' says so.",
+    is_warning=True,
+)
 QUOTE_FIX = (
     "If the file quotes nothing, pass sv.File(path, quote=False); if a backslash escapes its "
     "quotes, pass escape='\\\\'."
@@ -189,11 +196,13 @@ class ScannedRange:
     start: int
     stop: int | None
     blocks: list[tuple[int, int, int]]  # the bytes, lines and rows of each
+    doubtful_line: int | None = None  # counted from the range's start
 
 
 class TextSource(FileSource):
     typed = False
     start = (0, 1)  # the offset and line at which rows begin
+    doubtful_line: int | None = None  # the first at which a quoted cell may be swallowing rows
 
     def __init__(self, file: StoredFile, options: File, stream: TextStream) -> None:
         super().__init__(file, options)
@@ -256,6 +265,11 @@ class TextSource(FileSource):
             f"remove it. {QUOTE_FIX}"
         )
 
+    def doubt(self, line: int) -> None:
+        if self.doubtful_line is None:
+            self.doubtful_line = line
+            remark(_ROWS_IN_A_CELL, f"{self.name} (first at line {line:,})")
+
     def _text(self, data: bytes) -> bytes:
         return self.tidy(self.stream.to_utf8(data))
 
@@ -296,8 +310,9 @@ class TextSource(FileSource):
         start = self.start[0] if low is None else self._record_after(low)
         stop = None if high is None else self._record_after(high)
         # Its lines have no numbers yet, and it may have begun in mid-record. So it tells nothing.
+        own = copy.copy(self)
         with ReadLog().open(), suppress(InputError):
-            return ScannedRange(start, stop, self._scan((start, 1), stop))
+            return ScannedRange(start, stop, own._scan((start, 1), stop), own.doubtful_line)
         return ScannedRange(-1, stop, [])
 
     def take_scans(self, results: Sequence[Any]) -> None:
@@ -308,6 +323,8 @@ class TextSource(FileSource):
         found, (offset, line), first = [], self.start, 0
         for one in ranges:
             blocks = one.blocks if one.start == offset else self._scan((offset, line), one.stop)
+            if one.start == offset and one.doubtful_line:
+                self.doubt(line - 1 + one.doubtful_line)
             for size, lines, rows in blocks:
                 found.append(Block(offset, size, line, first, rows))
                 offset, line, first = offset + size, line + lines, first + rows
