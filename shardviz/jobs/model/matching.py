@@ -217,7 +217,8 @@ def match(traces: Traces) -> list[MatchedGroup]:
             matched.append(exact)
             continue
         listed = {one.members: one for rank in events for one in traces[rank].groups[::-1]}
-        possible = [group] if group else [one for one in listed.values() if one.size > 1] or [None]
+        possible: list[TracedGroup | None] = [one for one in listed.values() if one.size > 1]
+        possible = [group] if group or not possible else possible
         found = candidates.by_order(possible)
         if _covered(found) < _ENOUGH * sum(map(len, events.values())):
             timed = candidates.by_time(possible[0] if len(possible) == 1 else None)

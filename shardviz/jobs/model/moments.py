@@ -60,7 +60,7 @@ def _finished(job: Standings, group: JobGroup, sequence: int) -> dict[int, Recor
 
 def failed_on_gloo(job: Standings) -> list[tuple[int, RecordedOp]]:
     """By rank, the ops that look finished but must have failed."""
-    failed = []
+    failed: list[tuple[int, RecordedOp]] = []
     for _, ops in ended_alone(job):
         waited = ((job.dumps[rank], op) for rank, op in ops.items())
         if any(0 < 0.9 * dump.timeout_ns <= dump.written_ns - op.created_ns for dump, op in waited):

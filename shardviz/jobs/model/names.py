@@ -114,6 +114,15 @@ def group_label(name: str, description: str) -> str:
     return f"{description} ({name})" if is_described(description) else f"group {name}"
 
 
+def group_family(label: str) -> str:
+    """What the groups along one axis have in common; nothing for one with no description.
+
+    >>> group_family("TENSOR_MODEL_PARALLEL_GROUP (41)"), group_family("group 7")
+    ('TENSOR_MODEL_PARALLEL', '')
+    """
+    return label.rpartition(" (")[0].removesuffix("_GROUP")
+
+
 def is_described(description: str) -> bool:
     return description not in ("", "undefined")
 

@@ -35,7 +35,7 @@ class RankFiles(Generic[Reduced]):
         return max(stated, max(self.summaries) + 1)
 
     def world_size(self, given: int | None) -> int:
-        least = self.least_world()
+        least: int = self.least_world()
         if given is not None and given < least:
             raise InputError(
                 f"world_size={given} is too small: the files name rank {least - 1}. Leave it out, "

@@ -53,7 +53,8 @@ def compare_profiles(before: Run, after: Run, origin: Origin) -> Comparison:
     return Comparison(headline, frames, origin, findings=findings, title=title, unit="seconds")
 
 
-def _side_by_side(before: pd.Series, after: pd.Series, join: str = "outer") -> pd.DataFrame:
+def _side_by_side(*both: pd.Series, join: str = "outer") -> pd.DataFrame:
+    before, after = both
     frame = pd.concat({"before": before, "after": after}, axis=1, join=join).astype(float).fillna(0)
     return frame.assign(change=frame["after"] - frame["before"])
 

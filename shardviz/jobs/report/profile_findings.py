@@ -9,7 +9,7 @@ from shardviz.jobs.model.names import some_ranks
 from shardviz.jobs.report.facts import ProfileFacts
 from shardviz.jobs.report.files import left_out_findings
 from shardviz.report import Finding
-from shardviz.text import byte_size, counted, duration, listed, shorten
+from shardviz.text import byte_size, counted, duration, shorten
 
 Frames = Mapping[str, pd.DataFrame]
 MOST_NAMED = 3
@@ -79,11 +79,11 @@ def _why(rank: int, reasons: pd.DataFrame) -> str:
     if not own:
         return "No kernel, op or gap takes it longer than its peers."
     spent = (
-        f"{duration(one['seconds'])} in {activity_in_words(one)} "
-        f"(its peers {duration(one['peer_seconds'])})"
+        f"{duration(one['seconds'])} in {activity_in_words(one)}, "
+        f"to its peers' {duration(one['peer_seconds'])}"
         for one in own
     )
-    return f"In such a step it spends {', and '.join(spent)}. {_FIXES[own[0]['kind']]}"
+    return f"In such a step it spends {'; and '.join(spent)}. {_FIXES[own[0]['kind']]}"
 
 
 def _late_ranks(facts: ProfileFacts, frames: Frames) -> Iterator[Finding]:
@@ -136,17 +136,16 @@ def _lost_time(facts: ProfileFacts, frames: Frames) -> Iterator[Finding]:
         )
     rates = frames["bandwidth"]
     is_slow = rates["bus_bandwidth"] < SLOW_SHARE * rates["hardware_bandwidth"]
-    slow = rates[is_slow & ~rates["is_lower_bound"]].to_dict("records")
-    if slow:
-        words = (
-            f"{one['op']} in {one['group']} attains {rate(one['bus_bandwidth'])} of an estimated "
-            f"{rate(one['hardware_bandwidth'])}"
-            for one in slow
-        )
+    slow = rates[is_slow & ~rates["is_lower_bound"]]
+    if len(slow):
+        worst = slow.loc[(slow["bus_bandwidth"] / slow["hardware_bandwidth"]).idxmin()]
+        more = f" See report.bandwidth for {len(slow) - 1:,} more under half." * (len(slow) > 1)
         yield Finding(
             "low-bandwidth",
             "warning",
-            f"On {facts.hardware}, {listed(words, MOST_NAMED)}. Check those links with nccl-tests.",
+            f"The {worst['op']} of {worst['group']} attains {rate(worst['bus_bandwidth'])}, where "
+            f"{rate(worst['hardware_bandwidth'])} is estimated for {facts.hardware}.{more} Check "
+            "those links with nccl-tests.",
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -54,8 +55,12 @@ class HangView(View[HangReport]):
         has_lines = any(box.where for box in self._boxes)
         rows = [
             [
-                some_ranks(box.ranks, 30),
-                markup.chip(box.cause, _CHIPS[box.state]) if box.cause else box.state,
+                markup.join(
+                    [
+                        markup.styled("span", "white-space:nowrap", some_ranks(box.ranks, 26)),
+                        *([markup.chip(box.cause, _CHIPS[box.state])] if box.cause else []),
+                    ]
+                ),
                 box.op,
                 box.group,
                 *[box.where] * has_lines,
@@ -63,7 +68,7 @@ class HangView(View[HangReport]):
             ]
             for box in self._boxes
         ]
-        header = ["who", "state", "op", "group", *["line"] * has_lines, "waits for"]
+        header = ["who", "op", "group", *["line"] * has_lines, "waits for"]
         return [Section("Who waits for whom", markup.table(header, rows), wide=True)]
 
     def rank_page(self, rank: int) -> Sequence[Block]:
@@ -120,14 +125,14 @@ class HangView(View[HangReport]):
         alike = known.groupby(["innocent", "completed", "issued"])["rank"].agg(list)
         shown = alike.head(MOST_STANDINGS)
         innocent, completed, issued = np.array(shown.index.tolist(), int).T
-        labels = [some_ranks(ranks, 24) for ranks in shown]
+        labels = [some_ranks(ranks, 26) for ranks in shown]
         first = max(completed.min() - max(2, (issued.max() - completed.min()) // 4), 0)
         y = np.arange(len(shown))
         said = [
             f"completed #{done}" + f", issued #{last}" * int(last > done)
             for done, last in zip(completed, issued, strict=True)
         ]
-        common = {
+        common: dict[str, Any] = {
             "hover": [f"{label}\n{words}" for label, words in zip(labels, said, strict=True)],
             "pick": Pick("rank", [ranks[0] for ranks in shown]),
         }

@@ -10,6 +10,7 @@ import pandas as pd
 from shardviz.display import (
     Axis,
     Band,
+    Bars,
     Block,
     Choice,
     Control,
@@ -24,11 +25,11 @@ from shardviz.display import (
     palette,
     rank_bars,
 )
-from shardviz.jobs.model.names import some_ranks
+from shardviz.jobs.model.names import group_family, some_ranks
 from shardviz.jobs.report import ProfileReport
 from shardviz.jobs.report.comparison import step_parts
 from shardviz.jobs.report.profile_findings import activity_in_words, rate
-from shardviz.text import byte_size, duration, shorten
+from shardviz.text import byte_size, counted, duration, shorten
 
 ALL = "all"
 MOST_BARS = 48
@@ -100,6 +101,7 @@ class ProfileView(View[ProfileReport]):
         shown = np.array(caused.groupby(np.arange(len(caused)) // run).idxmax())
         title = "Each rank's mean step" if step == ALL else f"Step {step} on each rank"
         note = "Communication counts only where no compute runs beside it."
+        note += " ▲ marks a straggler." * bool(self.report.stragglers)
         if run > 1:
             note += (
                 f" Of each {run:,} neighbouring ranks, the one that delays others most is drawn."
@@ -116,13 +118,13 @@ class ProfileView(View[ProfileReport]):
         )
 
         def of_real_ranks(mark: Mark) -> Mark:
-            if isinstance(mark, Band) or not getattr(mark, "hover", None):
+            if not (isinstance(mark, Bars) and mark.hover):
                 return mark
             hover = [
                 "\n".join([f"rank {one}", *(f"{n}: {duration(v)}" for n, v in row.items())])
                 for one, row in parts.loc[shown].iterrows()
             ]
-            return replace(mark, hover=hover, pick=Pick("rank", shown))  # type: ignore[call-arg]
+            return replace(mark, hover=hover, pick=Pick("rank", shown))
 
         x = replace(panel.x, ticks=self._ticks(shown, 12), integer=False)
         return replace(panel, marks=[*map(of_real_ranks, panel.marks)], x=x)
@@ -184,9 +186,10 @@ class ProfileView(View[ProfileReport]):
         numbers, firsts = np.unique(places // (turns.max() + 1), return_index=True)
         starts = [*zip((firsts // across).tolist(), numbers.tolist(), strict=True)]
         ticks: dict[float, str] = {at: f"step {n}" for at, n in starts[:: -(-len(starts) // 8)]}
-        note = "Darker is later, counted from the first member to arrive."
+        note = "A stronger colour is later, counted from the first member to arrive."
         if down > 1 or across > 1:
-            note += f" A cell is the latest of {down:,} × {across:,} ranks and collectives."
+            size = f"{counted(down, 'rank')} at {counted(across, 'collective')}"
+            note += f" A cell is the latest of {size}."
         if len(self.report.lateness) < self.report.facts.matched_events:
             note += " Only the latest arrivals were kept."
         x = Axis("collectives, in order", ticks=ticks, range=(-0.5, shape[1] - 0.5), grid=False)
@@ -220,18 +223,22 @@ class ProfileView(View[ProfileReport]):
         rates = rates if group == ALL else rates[rates["group"] == group]
         if rates.empty:
             return []
+        alike = rates.groupby([rates["group"].map(group_family), "op"], sort=False)["bus_bandwidth"]
+        slowest = rates.loc[alike.idxmin()].assign(groups=alike.size().to_numpy())
         rows = [
             [
-                *(one.op, one.group, one.calls, byte_size(one.bytes / one.calls)),
+                one.op,
+                one.group + f", the slowest of {one.groups:,}" * (one.groups > 1),
+                *(one.calls, byte_size(one.bytes / one.calls)),
                 "≥ " * one.is_lower_bound + rate(one.bus_bandwidth),
                 *[rate(one.hardware_bandwidth) if one.hardware_bandwidth > 0 else None]
                 * bool(hardware),
             ]
-            for one in rates.head(6).itertuples()
+            for one in slowest.head(6).itertuples()
         ]
         header = ["op", "group", "calls", "mean size", "attained"]
         header += [f"estimated for {hardware}"] * bool(hardware)
-        table = markup.table(header, rows, total=len(rates), right=[3, 4, 5])
+        table = markup.table(header, rows, total=len(slowest), right=[3, 4, 5])
         note = "Of all steps, timed from the last member's arrival."
         if rates["is_lower_bound"].any():
             note += " ≥ marks a time that may include a wait for a rank with no trace."

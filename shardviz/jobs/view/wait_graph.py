@@ -1,6 +1,5 @@
 """Who waits for whom: a box for each set of ranks that wait alike, with the causes on top."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from shardviz.display import Axis, Boxes, Lines, Mark, Panel, Pick, Points, palette
-from shardviz.jobs.model.names import some_ranks
+from shardviz.jobs.model.names import group_family, some_ranks
 from shardviz.text import counted, listed, shorten
 
 MOST_ROWS = 6
@@ -30,7 +29,6 @@ _STYLES = {
     "no dump": (palette.MUTED, 0.1),
 }
 _HALF_HEIGHT = 0.3
-_NUMBERED = re.compile(r" \([^()]*\)$")
 
 
 @dataclass(eq=False)
@@ -65,10 +63,10 @@ class AlikeRanks:
     @property
     def group(self) -> str:
         groups = self._distinct("group")
-        kinds = {_NUMBERED.sub("", one) for one in groups}
         if len(groups) < 2:
-            return "".join(groups)
-        return f"{len(groups):,} × {kinds.pop()}" if len(kinds) == 1 else f"{len(groups):,} groups"
+            return "".join(groups).replace("_GROUP (", " (")
+        family, *others = {*map(group_family, groups)}
+        return f"{len(groups):,} × {family}" if family and not others else f"{len(groups):,} groups"
 
     @property
     def where(self) -> str:
@@ -86,7 +84,7 @@ def folded(ranks: pd.DataFrame, waits: pd.DataFrame) -> list[AlikeRanks]:
     last_row = min(int(table["distance"].to_numpy().max(initial=-1)) + 1, MOST_ROWS - 1)
     rows: dict[int, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for one in table.itertuples(index=False):
-        kind = _NUMBERED.sub("", one.group) if _NUMBERED.search(one.group) else ""
+        kind = group_family(one.group)
         key = (one.state, one.cause, one.op, one.wait if one.cause == "deadlock" else kind)
         row = last_row if one.distance < 0 else min(one.distance, MOST_ROWS - 1)
         rows[row][key[:2] if one.cause in ("host", "died") else key].append(one)
@@ -104,6 +102,8 @@ def folded(ranks: pd.DataFrame, waits: pd.DataFrame) -> list[AlikeRanks]:
                 box.waits_for.update(map(int, awaited[wait]))
         targets = {box_of[rank] for rank in box.waits_for if rank in box_of}
         box.awaited = [one for one in boxes if one in targets and one is not box]
+        # The way to a cause is enough; `waits_for` keeps the rest.
+        box.awaited = [one for one in box.awaited if one.row < box.row] or box.awaited
     for row in range(len(rows)):
         own = [box for box in boxes if box.row == row]
         own.sort(key=lambda box: np.mean([one.x for one in box.awaited if one.row < row] or 0.5))
@@ -138,7 +138,7 @@ def wait_panel(boxes: Sequence[AlikeRanks], rank: int) -> Panel:
                     colour=colour,
                     outline=colour,
                     shade=shade,
-                    text=["\n".join(shorten(one, letters) for one in box[:3]) for box in lines],
+                    text=["\n".join(shorten(one, letters) for one in box[:4]) for box in lines],
                     hover=["\n".join(one) for one in lines],
                     pick=Pick("rank", [box.ranks[0] for box in own]),
                 )
@@ -152,19 +152,17 @@ def wait_panel(boxes: Sequence[AlikeRanks], rank: int) -> Panel:
         marks,
         x=Axis(range=(0, 1), hidden=True),
         y=Axis(range=(-0.5, rows - 0.5), hidden=True, reverse=True),
-        height=30 + 96 * rows,
+        height=20 + 108 * rows,
         wide=True,
         note=note,
     )
 
 
 def _lines(box: AlikeRanks) -> list[str]:
-    who = some_ranks(box.ranks, 24)
-    if len(who) > 24:
-        who = f"{counted(len(box.ranks), 'rank')}: {box.ranks[0]}, {box.ranks[1]}, …"
+    who = some_ranks(box.ranks, 26)
+    if who.endswith(" more"):
+        who = f"{counted(len(box.ranks), 'rank')}, from rank {box.ranks[0]}"
     words = [box.cause, box.op, box.group, box.where]
-    if box.where and not box.cause:
-        words = [box.op, box.where, box.group]
     return [who, *filter(None, words)] if any(words) else [who, box.state]
 
 
