@@ -107,6 +107,18 @@ def test_traces_that_lack_events_are_matched_by_time(tmp_path):
     assert report.stragglers == [2] and report.facts.matched_by == ["time"]
 
 
+@pytest.mark.parametrize("extra", [0, 3000])
+def test_a_pipelines_slow_stage_is_named_by_its_compute(tmp_path, extra):
+    def stage(rank):
+        ready, end = GEMM + extra * (rank == 2), GEMM + extra + TRANSFER
+        kernels = [("gemm", 0, ready), ("ncclDevKernel_SendRecv", ready, end)]
+        return {"traceEvents": [event("kernel", *one) for one in kernels]}
+
+    report = sv.jobs.profile(write(tmp_path, [*map(stage, range(4))]))
+    assert ("uneven-stages" in codes(report)) == bool(extra)
+    assert ("rank 2 computes for 8 ms a step" in report.headline) == bool(extra)
+
+
 def test_two_runs_are_compared(tmp_path):
     slow = write_run(tmp_path / "a", 4, slow=lambda rank, step: 4000 * (rank == 2))
     changes = sv.jobs.profile(slow).compare(sv.jobs.profile(write_run(tmp_path / "b", 4)))

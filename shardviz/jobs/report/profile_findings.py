@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from shardviz.jobs.model.names import some_ranks
+from shardviz.jobs.model.stragglers import LEAST_SHARE
 from shardviz.jobs.report.facts import ProfileFacts
 from shardviz.jobs.report.files import left_out_findings
 from shardviz.report import Finding
@@ -49,10 +50,26 @@ def profile_headline(facts: ProfileFacts, frames: Frames) -> str:
     step = f"{shares['compute']:.0%} of a {duration(facts.step_seconds)} step is compute"
     if traced == 1:
         return f"One trace cannot show a straggler; {step}"
+    if busiest := _busiest_stage(facts, frames):
+        return f"No rank is seen to be late at a collective{among}, but {busiest}"
     if 2 * facts.matched_events < max(facts.events, 1):
         why = "few of their collectives match" if facts.events else "they hold no collectives"
         return f"The traces cannot show a straggler, since {why}; {step}"
     return f"No straggler{among}; {step}"
+
+
+def _busiest_stage(facts: ProfileFacts, frames: Frames) -> str:
+    """A pipeline's stages wait in sends and receives, so a slow one shows only in its compute."""
+    compute = frames["steps"].groupby("rank")["compute_seconds"].mean()
+    usual = compute.quantile(0.5, interpolation="lower")
+    least = 2 * LEAST_SHARE * facts.step_seconds
+    busiest = compute[(compute - usual > least) & (compute.max() - compute < least / 2)]
+    if facts.stragglers or not facts.messages or busiest.empty:
+        return ""
+    return (
+        f"{some_ranks(busiest.index)} compute{'s' * (len(busiest) == 1)} for "
+        f"{duration(busiest.mean())} a step, to the median rank's {duration(usual)}"
+    )
 
 
 def _shares(steps: pd.DataFrame) -> dict[str, float]:
@@ -63,6 +80,13 @@ def _shares(steps: pd.DataFrame) -> dict[str, float]:
 
 def profile_findings(facts: ProfileFacts, frames: Frames) -> Iterator[Finding]:
     yield from _late_ranks(facts, frames)
+    if busiest := _busiest_stage(facts, frames):
+        yield Finding(
+            "uneven-stages",
+            "warning",
+            f"{busiest.capitalize()}. A pipeline runs at its slowest stage's pace: move layers off "
+            "that stage, or check its devices.",
+        )
     yield from _lost_time(facts, frames)
     yield from left_out_findings(frames["left_out"])
     yield from _assumptions(facts)
@@ -174,7 +198,7 @@ def _assumptions(facts: ProfileFacts) -> Iterator[Finding]:
             "messages-unmatched",
             "info",
             f"{facts.messages:,} sends and receives are not paired, so a wait in one counts as "
-            "communication, and a pipeline stage that is slow as a whole is not named.",
+            "communication, and a pipeline stage that is slow as a whole shows only in its compute.",
         )
     if not facts.has_steps:
         yield Finding(
