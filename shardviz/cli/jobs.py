@@ -14,7 +14,7 @@ Examples:
   shardviz hang '/tmp/nccl_trace_rank_*' --fail-on error
 
 \b
-To get such files, start the job with:
+To get such files, make the folder dumps, and start the job with:
   TORCH_FR_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1 TORCH_FR_DUMP_TEMP_FILE=dumps/rank_
 """
 PROFILE_EXAMPLES = """\b

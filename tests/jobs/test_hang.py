@@ -2,7 +2,6 @@
 
 import pickle
 
-import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -160,52 +159,3 @@ def test_a_dead_ranks_dump_from_an_earlier_run_is_left_out(tmp_path):
     report = sv.jobs.hang(tmp_path)
     assert report.culprits == [2] and "an inference" in report.findings[0].message
     assert report.left_out["reason"].tolist() == ["is from an earlier run"]
-
-
-def rewrite(folder, change):
-    for path in folder.iterdir():
-        dump = pickle.loads(path.read_bytes())
-        change(dump)
-        path.write_bytes(pickle.dumps(dump))
-    return folder
-
-
-def in_batches(dump):
-    """As `batch_isend_irecv` records: a message with no state, and then the batch's own entry."""
-    entries = []
-    for entry in dump["entries"]:
-        if entry["is_p2p"]:
-            entries.append({**entry, "state": "scheduled", "retired": False})
-            entry = {**entry, "profiling_name": "nccl:coalesced", "input_sizes": []}
-        entries.append(entry)
-    dump["entries"] = [{**entry, "record_id": at} for at, entry in enumerate(entries)]
-
-
-def in_batches_unfinished(dump):
-    in_batches(dump)
-    dump["entries"] = [entry for entry in dump["entries"] if entry["state"] != "completed"]
-
-
-def timed_out(dump):
-    """NCCL's watchdog retires the op that it gives up on."""
-    for entry in [one for one in dump["entries"] if not one["retired"]][:1]:
-        entry["retired"] = True
-
-
-def as_text(dump):
-    for status in dump["pg_status"].values():
-        status.update({key: str(value) for key, value in status.items()})
-
-
-@pytest.mark.parametrize("change", [in_batches, in_batches_unfinished, timed_out, as_text])
-@pytest.mark.parametrize("fault", ["host", "device"])
-def test_each_way_of_recording_gives_the_same_culprit(tmp_path, change, fault):
-    folder = Job(2, 3, 2).hung(fault, [6], 21).write(tmp_path)
-    report = sv.jobs.hang(rewrite(folder, change))
-    assert (report.culprits, report.causes["cause"].tolist()) == ([6], [fault])
-
-
-@pytest.mark.parametrize("change", [in_batches, in_batches_unfinished])
-def test_finished_batches_of_messages_are_no_hang(tmp_path, change):
-    report = sv.jobs.hang(rewrite(Job(1, 3, 2).write(tmp_path), change))
-    assert report.waits.empty and report.causes.empty

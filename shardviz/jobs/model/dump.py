@@ -42,6 +42,7 @@ class GroupRecord(NamedTuple):
     messages: tuple[RecordedOp, ...] = ()  # the oldest unfinished of each kind with each peer
     has_messages: bool = False  # then `pg_status` mixes two kinds of sequence number
     totals: Mapping[tuple[str, int], int] | None = None  # of messages by kind and peer, if whole
+    is_numbered: bool = True  # as its peers' are; old versions count messages among collectives
 
     @property
     def completed(self) -> int | None:
@@ -65,6 +66,7 @@ class DumpSummary:
     written_ns: int  # the file's own time, which a copy can only make later
     timeout_ns: int
     has_frames: bool
+    may_lack_ops: bool  # it lists none, though `pg_status` counts some as unfinished
 
     def pending(self) -> Iterator[RecordedOp]:
         """The unfinished ops that the summary keeps."""

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from shardviz.jobs.model.dump import DumpSummary, RecordedOp
+from shardviz.jobs.model.dump import DumpSummary, GroupRecord, RecordedOp
 from shardviz.jobs.model.standing import JobGroup, Standings
 
 _CLOCK_SLACK_NS = 60 * 10**9
@@ -35,6 +35,32 @@ def of_an_earlier_run(dumps: Mapping[int, DumpSummary]) -> list[int]:
             if name in furthest
         )
     ]
+
+
+def renumbered(dumps: Mapping[int, DumpSummary]) -> dict[int, DumpSummary]:
+    """Where messages count among a group's collectives, members give those different numbers.
+
+    Their oldest unfinished ones are then taken to be the same, and the finished ones are dropped.
+    """
+    every = [(name, record) for dump in dumps.values() for name, record in dump.groups.items()]
+    numbers = {(name, record.members): 0 for name, record in every if not record.is_numbered}
+    if not numbers:
+        return dict(dumps)
+    for name, record in every:
+        if (key := (name, record.members)) in numbers and record.oldest:
+            numbers[key] = max(numbers[key], record.oldest.sequence)
+
+    def alike(name: str, record: GroupRecord) -> GroupRecord:
+        if (number := numbers.get((name, record.members))) is None:
+            return record
+        oldest = record.oldest and record.oldest._replace(sequence=number)
+        issued = number if oldest else None
+        return record._replace(issued=issued, finished=(), oldest=oldest, is_numbered=False)
+
+    return {
+        rank: replace(dump, groups={name: alike(name, one) for name, one in dump.groups.items()})
+        for rank, dump in dumps.items()
+    }
 
 
 def ended_alone(job: Standings) -> Iterator[tuple[JobGroup, dict[int, RecordedOp]]]:

@@ -52,10 +52,15 @@ def dumps_by_rank(
     """A dump does not hold its rank, so its name must."""
     files: RankFiles[DumpSummary] = RankFiles({}, left_out=[*left_out])
     claims = defaultdict(list)
+    # JSON has no key for an empty list of ops, so only the other dumps tell if ops were asked for.
+    has_ops = any(dump.entries for _, dump in read)
     for (path, dump), rank in zip(read, _named_ranks(read, files), strict=True):
         used = (one for one in dump.groups.values() if one.members and one.issued is not None)
         if rank is None:
             files.left_out.append(LeftOut(path, "has no rank in its name; end it with the rank"))
+        elif dump.may_lack_ops and not has_ops:
+            reason = "was written without its ops; dump it with includeCollectives=True"
+            files.left_out.append(LeftOut(path, reason))
         elif any(rank not in (one.members or ()) for one in used):
             reason = f"is named for rank {rank}, which is not in its groups; use the global rank"
             files.left_out.append(LeftOut(path, reason))

@@ -29,6 +29,10 @@ class JobGroup:
     def label(self) -> str:
         return group_label(self.name, self.description)
 
+    @property
+    def is_numbered(self) -> bool:
+        return all(record.is_numbered for record in self.records.values())
+
     @cached_property
     def furthest(self) -> int:
         """The last collective that any member has completed."""
@@ -39,7 +43,7 @@ class JobGroup:
         """The last collective that every member must have issued, since one has completed it."""
         done = (op for record in self.records.values() for op in record.finished)
         known = max((op.sequence for op in done if op.kind in SYNCHRONIZING), default=0)
-        return max(known, self.furthest - _MOST_AHEAD)
+        return max(known, self.furthest - _MOST_AHEAD) if self.is_numbered else 0
 
     def first_mismatch(self, sequence: int | None = None) -> Mismatch | None:
         """In one collective, or else among all that the summaries keep."""
@@ -117,6 +121,8 @@ class Standings:
     ) -> GroupRecord:
         """Where a rank's entries do not tell how far it is in a group, `pg_status` may."""
         dump = self.dumps[rank]
+        if not own.is_numbered:
+            return own
         if own.issued is None and dump.is_whole:
             return own._replace(issued=0)
         local_id = own.local_id

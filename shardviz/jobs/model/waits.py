@@ -71,7 +71,7 @@ class _WaitGraph:
         causes = [cause for part in self._last_parts() if (cause := self._cause(part))]
         if any(cause.culprits and cause.kind != "died" for cause in causes):
             causes = [_only_suspected(one) if one.kind == "died" else one for one in causes]
-        causes = self._merged(causes)
+        causes = [*map(_with_numbering_doubt, self._merged(causes))]
         distances = self._distances(causes)
         waits_for = {one: sorted(self.graph[one]) for one in job.meetings if one in self.graph}
         return Diagnosis(causes, waits_for, self.excused, distances)
@@ -363,6 +363,17 @@ def _only_suspected(cause: HangCause) -> HangCause:
         "it died or only waits for a culprit in turn"
     )
     return HangCause("undecided", cause.ranks, cause.meeting, evidence)
+
+
+def _with_numbering_doubt(cause: HangCause) -> HangCause:
+    meeting = cause.meeting
+    if meeting.op.is_message or meeting.group.is_numbered:
+        return cause
+    doubt = (
+        f"Before torch 2.6, messages shift the numbers of {meeting.group.label}'s collectives, so "
+        "its members' oldest unfinished ones are taken to be the same."
+    )
+    return replace(cause, doubt=f"{cause.doubt} {doubt}".strip())
 
 
 def _outrun(meeting: Meeting) -> HangCause:

@@ -1,4 +1,4 @@
-"""Reducing a flight-recorder dump, as a pickle or as JSON, in each version of its format."""
+"""Reducing a flight-recorder dump, as a pickle or as JSON, to where its rank stands."""
 
 import functools
 import math
@@ -18,12 +18,18 @@ from shardviz.jobs.model.dump import DumpSummary, GroupRecord, RecordedOp
 from shardviz.jobs.model.names import LARGEST_RANK, MESSAGES, clipped, kind_of, user_place
 from shardviz.jobs.on_rank.files import Unreadable, contents
 from shardviz.jobs.on_rank.unpickling import plain_values
+from shardviz.jobs.on_rank.versions import (
+    RawEntry,
+    ends_batch,
+    in_todays_format,
+    separate_counters,
+)
 
 LARGEST_DUMP = 256_000_000  # bytes, decompressed
 RECENT = 4  # finished collectives kept for each group
 RECENT_ON_GLOO = 32  # where those that timed out look finished
 
-RawEntry = dict[str, Any]
+_Batch = list[tuple[RawEntry, bool]]  # entries of one number, each with whether it is open
 _PEERS = re.compile(r" (\d+)(?:->|<-)(\d+)")  # "send 0->3" and "recv 0<-3" both end in the peer
 _DTYPES = {
     "Float": "float32",
@@ -44,19 +50,15 @@ def read_dump(path: str) -> DumpSummary:
     dump = msgspec.json.decode(data) if data.startswith(b"{") else plain_values(data)
     if isinstance(dump, dict) and "traceEvents" in dump:
         raise Unreadable("is a profiler trace, which `profile` reads", True)
-    if not isinstance(dump, dict) or not ("pg_config" in dump or {"version", "entries"} <= {*dump}):
-        raise Unreadable("is not a flight-recorder dump", True)
-    return summarize_dump(dump, os.stat(path).st_mtime_ns)
+    return summarize_dump(in_todays_format(dump), os.stat(path).st_mtime_ns)
 
 
 def summarize_dump(dump: Mapping[str, Any], written_ns: int) -> DumpSummary:
-    entries = _in_todays_format(dump.get("entries") or [])
+    entries = sorted(dump.get("entries") or [], key=operator.itemgetter("record_id"))
     status = {
         int(local_id): (int(one["last_enqueued_collective"]), int(one["last_completed_collective"]))
         for local_id, one in (dump.get("pg_status") or {}).items()
     }
-    if "entries" not in dump and any(enqueued > done for enqueued, done in status.values()):
-        raise Unreadable("was written without its ops; dump it with includeCollectives=True")
     config = {clipped(name): one for name, one in (dump.get("pg_config") or {}).items()}
     members = {name: _members(one.get("ranks", "")) for name, one in config.items()}
     config.pop("", None)  # gloo's groups have no name yet when they are listed
@@ -71,8 +73,10 @@ def summarize_dump(dump: Mapping[str, Any], written_ns: int) -> DumpSummary:
     for key, own in by_group.items():
         name = clipped(key)
         last_completed = status.get(own[-1].get("pg_id", -1), (-1, -1))[1]
+        is_numbered = not separate_counters(own)
         pending = buffer.unfinished(own, last_completed)
-        groups[name] = _group_record(name, members.get(name), own, pending, is_whole)
+        record = _group_record(name, members.get(name), own, pending, is_whole)
+        groups[name] = record._replace(is_numbered=is_numbered)
         unfinished += len(pending)
 
     local_ids = _local_ids(config, status, groups)
@@ -92,25 +96,8 @@ def summarize_dump(dump: Mapping[str, Any], written_ns: int) -> DumpSummary:
         written_ns=written_ns,
         timeout_ns=int(newest.get("timeout_ms") or 0) * 10**6,
         has_frames=bool(newest.get("frames")),
+        may_lack_ops="entries" not in dump and any(sent > done for sent, done in status.values()),
     )
-
-
-def _in_todays_format(entries: list[RawEntry]) -> list[RawEntry]:
-    """Before version 2, groups had only an id or a name, and one counter served all their ops."""
-    today = {"record_id", "collective_seq_id", "p2p_seq_id", "is_p2p", "process_group"}
-    if entries and not (today <= entries[0].keys() and _is_pair(entries[0]["process_group"])):
-        for at, entry in enumerate(entries):
-            entry.setdefault("record_id", at + 1)  # so not known to be whole
-            entry.setdefault("collective_seq_id", entry.get("seq_id"))
-            entry.setdefault("is_p2p", kind_of(entry["profiling_name"]) in MESSAGES)
-            entry.setdefault("p2p_seq_id", entry["collective_seq_id"] if entry["is_p2p"] else 0)
-            if not _is_pair(name := entry.get("process_group", entry.get("pg_id"))):
-                entry["process_group"] = (name, "")
-    return sorted(entries, key=operator.itemgetter("record_id"))
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list | tuple)
 
 
 def _members(ranks: Any) -> Sequence[int] | None:
@@ -158,7 +145,8 @@ class _RingBuffer:
         self.is_whole = first["record_id"] == 0 and not self._has_gaps
         self._has_completed = any(entry.get("state") == "completed" for entry in entries)
         # NCCL also retires an op that timed out, but some backends never set a state.
-        self._has_states = self._has_completed or sum(bool(e.get("retired")) for e in entries) < 2
+        retired = sum(bool(entry.get("retired")) for entry in entries)
+        self._has_states = self._has_completed or backend == "nccl" or retired < 2
 
     def unfinished(self, entries: list[RawEntry], last_completed: int) -> list[RawEntry]:
         """Those of one group."""
@@ -185,29 +173,35 @@ class _RingBuffer:
         for batch in batches:
             (first, _), (last, is_last_open) = batch[0], batch[-1]
             if first["is_p2p"] and is_last_open:
-                if _ends_batch(last) or last["p2p_seq_id"] > settled_messages:
-                    pending += [one for one, _ in batch if not _ends_batch(one)]
+                if ends_batch(last) or last["p2p_seq_id"] > settled_messages:
+                    pending += [one for one, _ in batch if not ends_batch(one)]
             elif is_last_open and last["collective_seq_id"] > settled:
-                is_part = last.get("profiling_name", "").endswith("_oop") and not has_messages
-                if not (is_part and last["collective_seq_id"] <= last_completed):
+                is_counted_done = last["collective_seq_id"] <= last_completed and not has_messages
+                # An op that timed out is counted as done too, but it is retired.
+                if not (self._lost_its_end(batch) or (is_counted_done and not last.get("retired"))):
                     pending.append(last)
         return pending
 
-    def _settled_messages(self, batches: list[list[tuple[RawEntry, bool]]], completed: int) -> int:
-        """A dump of unfinished ops drops the end of a finished batch, but keeps its messages."""
-        settled = 0
+    def _lost_its_end(self, batch: _Batch) -> bool:
+        """A dump of unfinished ops drops the end of a finished batch, but keeps the ops in it."""
+        last = batch[-1][0]
+        name = last.get("profiling_name", "")
+        is_part = name.endswith("_oop") or (len(batch) > 1 and not name.endswith("coalesced"))
+        return is_part and last["record_id"] != self._last_record
+
+    def _settled_messages(self, batches: list[_Batch], completed: int) -> int:
+        """The last batch that must have finished. One of a single message looks like no batch."""
+        settled, is_batched = 0, False
         for batch in () if self._has_completed else batches:
             last, is_open = batch[-1]
-            if last["is_p2p"] and is_open and not _ends_batch(last):
-                lost_its_end = len(batch) > 1 and last["record_id"] != self._last_record
+            if last["is_p2p"] and is_open and not ends_batch(last):
+                is_batched |= len(batch) > 1
                 is_last_completed = last["p2p_seq_id"] == completed != last["collective_seq_id"]
-                if lost_its_end or is_last_completed:
+                # Batches share the collectives' stream, so they end before the next collective.
+                precedes_it = is_batched and last["collective_seq_id"] + 1 == completed
+                if self._lost_its_end(batch) or is_last_completed or precedes_it:
                     settled = last["p2p_seq_id"]
         return settled
-
-
-def _ends_batch(entry: RawEntry) -> bool:
-    return entry.get("profiling_name", "").endswith(":coalesced")
 
 
 def _group_record(

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from shardviz.jobs.model.dump import DumpSummary
-from shardviz.jobs.model.moments import ended_alone, failed_on_gloo, reopened
+from shardviz.jobs.model.moments import ended_alone, failed_on_gloo, renumbered, reopened
 from shardviz.jobs.model.names import some_ranks
 from shardviz.jobs.model.sources import RankFiles
 from shardviz.jobs.model.standing import Meeting, Standings
@@ -26,7 +26,7 @@ def hang_results(
     *,
     is_world_given: bool,
 ) -> tuple[HangFacts, dict[str, pd.DataFrame]]:
-    dumps = dict(files.summaries)
+    dumps = renumbered(files.summaries)
     job = Standings(dumps, world_size, groups)
     if failed := failed_on_gloo(job):
         for rank, op in failed:
