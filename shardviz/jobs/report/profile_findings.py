@@ -198,7 +198,7 @@ def _assumptions(facts: ProfileFacts) -> Iterator[Finding]:
             "messages-unmatched",
             "info",
             f"{facts.messages:,} sends and receives are not paired, so a wait in one counts as "
-            "communication, and a pipeline stage that is slow as a whole shows only in its compute.",
+            "communication, and a slow pipeline stage shows only in its compute.",
         )
     if not facts.has_steps:
         yield Finding(
