@@ -157,10 +157,10 @@ class ProfileView(View[ProfileReport]):
         shape = -(-len(ranks) // down), -(-len(places) // across)
         latest = pd.Series(late).groupby(row // down * shape[1] + column // across).idxmax()
         values, hover = np.full(shape, np.nan), np.full(shape, "", object)
-        at = latest.to_numpy()
-        values.flat[latest.index] = late[at]
+        cells, at = latest.index.to_numpy(), latest.to_numpy()
+        values.flat[cells] = late[at]
         named = collectives.iloc[which[at]]
-        hover.flat[latest.index] = [
+        hover.flat[cells] = [
             f"rank {one} is {duration(seconds)} after the first\n{op} in {shorten(name, 48)}"
             for one, seconds, op, name in zip(
                 ranks[row[at]], late[at], named["op"], named["group"], strict=True
