@@ -47,7 +47,7 @@ def plan_suggestions(plans: Sequence[Scored], setup: PlanSetup, pooling: Pooling
             imbalance=after[HELD_OUT],
             before=before[HELD_OUT],
             latest_imbalance=after[LATEST],
-            floor=1.0,
+            floor=np.nan,
             tables=plan.tables,
             stock_torchrec=is_stock,
             changes_checkpoints=fix is not None and fix.changes_checkpoints,

@@ -58,7 +58,7 @@ class Suggestion:
     imbalance: float  # of the worst table, on held-out rows, to two decimals
     before: float  # the same, as things are
     latest_imbalance: float  # on the latest rows, by a fit that saw only earlier ones
-    floor: float  # the lower bound that the hottest id sets, on the held-out rows
+    floor: float  # the lower bound that the hottest id sets on those rows; NaN under a plan
     tables: list[Table]  # all of them, as they must be afterwards
     stock_torchrec: bool
     changes_checkpoints: bool
