@@ -53,6 +53,19 @@ def test_a_shuffling_loader_gives_the_same_batches_when_run_again(spooled):
         report.rerun()
 
 
+@pytest.mark.parametrize("wrap", [lambda ids: [ids], lambda ids: [{"item": ids}, ids / 2]])
+def test_ids_are_found_beside_labels(spooled, wrap):
+    report = analyze(map(wrap, torch.arange(40).split(5)), ITEM, loads_only=True)
+    assert report.loads["ids"].tolist() == [25, 15, 0, 0] and len(spooled()) == 1
+
+
+def test_a_loader_whose_ids_could_be_either_tensor_is_refused_at_its_first_batch():
+    batches = iter([[torch.arange(5), torch.ones(5).long()]] * 3)
+    with pytest.raises(sv.InputError, match="2 parts that could hold the ids"):
+        analyze(batches, ITEM)
+    assert len(list(batches)) == 2
+
+
 def test_views_of_one_tensor_are_kept_as_small_as_they_are(spooled):
     ids = torch.zeros(100_000, dtype=torch.int64)
     report = analyze(iter(ids.split(1000)), ITEM, loads_only=True)

@@ -140,7 +140,7 @@ def repeatable(data: Any) -> Any:
     )
     if whole or isinstance(data, Spool) or not isinstance(data, Iterable):
         return data
-    items = (_sparse(item) for item in data)
+    items = map(_without_labels, data)
     held = list(islice(items, 1))
     if held and _is_batch(held[0]):
         # One that knows its length will end.
@@ -168,6 +168,24 @@ def _plain_batches(batches: Iterable[Any], most: int | None) -> Iterator[Any]:
             assert isinstance(share, TensorFeatures)
             batch = replace(share, keyed=True)
         yield batch
+
+
+def _without_labels(item: Any) -> Any:
+    """The ids of a loader's item, which may come beside labels and dense features."""
+    if isinstance(item, Mapping) and any(map(jagged.is_keyed, item.values())):
+        item = list(item.values())
+    elif not (isinstance(item, list | tuple) and item and _is_batch(item[0])) or _is_pair(item):
+        return _sparse(item)
+    parts = list(map(_sparse, item))
+    keyed = [part for part in parts if jagged.is_keyed(part)]
+    found = keyed or [part for part in parts if isinstance(part, Mapping)] or parts
+    if len(found) > 1:
+        raise InputError(
+            f"The loader's items have {len(found)} parts that could hold the ids. Yield the ids "
+            'alone, as in ({"item": batch[0]} for batch in loader), one KeyedJaggedTensor of all '
+            "the features, or the tuple (lengths, ids)."
+        )
+    return found[0]
 
 
 def _sparse(batch: Any) -> Any:
