@@ -1,6 +1,7 @@
 """`shardviz splits`, `shardviz audit` and `shardviz partition`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,15 +56,15 @@ def _fanout(context: click.Context, param: click.Parameter, text: str | None) ->
 _ends = options.options(
     click.option("--src", metavar="COLUMN", help="The column of the edges' sources."),
     click.option("--dst", metavar="COLUMN", help="The column of their destinations."),
-)
-_shared = options.options(
-    _ends,
     click.option(
         "--edge-type",
         callback=_edge_type,
         metavar="user,rates,movie",
         help="For edges that join two types of node.",
     ),
+)
+_shared = options.options(
+    _ends,
     click.option("--column", metavar="COLUMN", help="The column of nodes."),
     _input("--labels", "A table of each node and its class."),
     click.option("--batch-size", type=int, metavar="N", help="Check that ranks take equal steps."),
@@ -80,8 +81,7 @@ def _arguments(given: dict[str, Any], files: options.Opener) -> dict[str, Any]:
         name: files(given[name], filtered=name == "nodes")
         for name in given.keys() & {"nodes", "labels", "partition"}
     }
-    for name in given.keys() & {"edges", "negatives"}:
-        opened[name] = _typed(files(given[name]), given["edge_type"])
+    opened["edges"] = _typed(files(given["edges"]), given["edge_type"])
     return options.stated(given | opened | {"edge_type": None})
 
 
@@ -119,7 +119,7 @@ def command(output: Output, files: options.Opener, write: Path | None, **given: 
 @click.option("--undirected", is_flag=True, help="An edge and its reverse are one edge.")
 @_input("--nodes", "All the graph's nodes, to find those in no split.")
 @_input("--edges", "All the graph's edges, to find those in no split and check negatives.")
-@_input("--negatives", "Negative edges.")
+@_input("--negatives", "Negative edges; as NAME=PATH, those of one split. Repeatable.")
 @click.option("--relation", metavar="COLUMN", help="Of triples.  [default: found by name or form]")
 @click.option("--no-relation", is_flag=True, help="Audit pairs of nodes, whatever their relation.")
 @click.option("--time", metavar="COLUMN", help="Find held-out rows older than training rows.")
@@ -141,8 +141,16 @@ def audit(output: Output, files: options.Opener, splits: tuple[str, ...], **give
     is_lone = len(splits) == 1 and [*named.values()] == [[*splits]]
     if is_lone and given["edge_type"]:
         raise click.UsageError("--edge-type needs a path for each split.")
-    by_name = {name: _typed(files(paths), given["edge_type"]) for name, paths in named.items()}
-    data = files(splits) if is_lone else by_name
+
+    def opened(paths: Sequence[str]) -> Any:
+        return _typed(files(paths), given["edge_type"])
+
+    data = files(splits) if is_lone else {name: opened(paths) for name, paths in named.items()}
+    negatives = given["negatives"]
+    if any(map(_is_named, negatives)):
+        given["negatives"] = {name: opened(paths) for name, paths in _by_name(negatives).items()}
+    else:
+        given["negatives"] = opened(negatives)
     output.deliver([sv.splits.audit(data, **_arguments(given, files))])
 
 
@@ -152,10 +160,11 @@ def audit(output: Output, files: options.Opener, splits: tuple[str, ...], **give
     "--parts",
     multiple=True,
     required=True,
+    type=options.INPUT,
     metavar="PATH|modulo",
     help="A table of each node and its rank, or 'modulo'. Repeatable, for a report each.",
 )
-@_input("--train", "The training nodes.  [default: all]")
+@_input("--train", "The training nodes; with --edge-type, as TYPE=PATH.  [default: all]")
 @click.option("--fanout", callback=_fanout, metavar="15,10", help="Sample neighbours, by hop.")
 @click.option("--undirected", is_flag=True, help="Each edge goes both ways.")
 @click.option("--batch-size", type=int, metavar="N", help="Seeds in a batch.  [default: 256]")
@@ -177,6 +186,7 @@ def partition(
     parts: tuple[str, ...],
     compare: bool,
     suggest: Path | None,
+    edge_type: tuple[str, ...],
     **given: Any,
 ) -> None:
     """Find what each rank would own, hold and fetch under a partition of the nodes.
@@ -185,7 +195,17 @@ def partition(
     """
     if suggest and len(parts) > 1:
         raise click.UsageError("--suggest takes one --parts to start from.")
-    arguments = options.stated(given | {name: files(given[name]) for name in ("edges", "train")})
+    if edge_type and (suggest or set(parts) != {"modulo"}):
+        raise click.UsageError(
+            "--edge-type goes with --parts modulo, and without --suggest, since a table of ranks "
+            "has no types. In Python, analyze_partition takes a table for each type."
+        )
+    if edge_type and given["train"]:
+        train = {name: files(paths) for name, paths in _by_name(given["train"]).items()}
+    else:
+        train = files(given["train"])
+    edges = _typed(files(given["edges"]), edge_type)
+    arguments = options.stated(given | {"edges": edges, "train": train})
 
     def analyze(path: str) -> sv.Report:
         owners = path if path == "modulo" else files([path], filtered=False)
@@ -203,11 +223,17 @@ def partition(
     output.deliver(reports)
 
 
+def _is_named(text: str) -> bool:
+    """Whether it is NAME=PATH, and not a path such as logs/day=1."""
+    name, _, path = text.partition("=")
+    return bool(path) and os.sep not in name and not os.path.exists(text)
+
+
 def _by_name(splits: tuple[str, ...]) -> dict[str, list[str]]:
     named: dict[str, list[str]] = {}
     for text in splits:
         name, _, path = text.partition("=")
-        if not path or os.sep in name or os.path.exists(text):  # such as logs/day=1
+        if not _is_named(text):
             name, path = Path(public_name(text)).name.split(".")[0], text
             if name in named:  # joining them unasked would hide their leaks
                 raise InputError(f"Two paths give the name {name!r}. Write each as NAME=PATH.")

@@ -144,6 +144,22 @@ def test_audit_names_splits_by_file_or_as_told(shardviz, column):
     assert leaks == [["old", "new"]]
 
 
+def test_audit_takes_negatives_by_split(shardviz, column):
+    for name, row in {"train": "1,2", "test": "2,3", "a": "7,8", "b": "8,7"}.items():
+        Path(f"{name}.csv").write_text(f"src,dst\n{row}\n")
+    line = "audit train.csv test.csv --negatives train=a.csv --negatives test=b.csv"
+    assert column(line, "shared_negatives", "splits") == [["train", "test"]]
+    assert column("audit train.csv test.csv --negatives test.csv", "false_negatives", "src") == [2]
+
+
+def test_a_partition_of_users_and_items(shardviz, column):
+    Path("buys.csv").write_text("user,item\n0,0\n0,1\n1,1\n")
+    Path("seeds.csv").write_text("user\n1\n")
+    line = "partition buys.csv --parts modulo --world-size 2 --edge-type user,buys,item"
+    assert column(line, "ranks", "nodes") == [2, 2]
+    assert column(f"{line} --train user=seeds.csv", "ranks", "train_nodes") == [0, 1]
+
+
 def test_program(shardviz, column):
     require("jax")
     Path("before.mlir").write_text(MODULE)

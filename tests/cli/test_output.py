@@ -92,6 +92,8 @@ BAD = {
     "buckets log.csv --html log.csv": "would write over",
     "buckets '*.csv' --html log.csv": "would write over",
     "audit train=log.csv --save log.csv": "would write over",
+    "partition edges.csv --parts log.csv --suggest log.csv": "would write over",
+    "partition log.csv --parts log.csv --edge-type user,buys,item": "--parts modulo",
     "buckets log.csv --table item=9,rows=5": "a value twice",
     "splits log.csv --column user": "nodes= is --nodes",
     "splits log.csv --edge-type user,item": "not three names",
