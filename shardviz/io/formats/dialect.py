@@ -14,6 +14,7 @@ from shardviz.io.names import ID_WORDS, MEASURE_WORDS, names_ids, words
 from shardviz.io.parsing import guess_kind, is_missing, is_number
 
 WHITESPACE = " "
+LEAST_COUNTED_ROWS = 10
 ONE_COLUMN = "\x1e"
 STAND_IN = "\x1f"  # for a separator of several bytes, which the parsers do not take
 SEPARATORS = (",", "\t", ";", "::", "|", "\x01", WHITESPACE)  # Hive's default is Ctrl-A
@@ -112,7 +113,8 @@ def guess_separator(text: bytes, suffixes: Sequence[str], like: Dialect) -> str:
     >>> guess_separator(b"a;b\\n1;2,5\\n3;4,5\\n", [".csv"], Dialect(""))
     ';'
     """
-    named = "," if ".csv" in suffixes else "\t" if ".tsv" in suffixes else None
+    is_tabbed = ".tsv" in suffixes or all(b"\t" in line.strip() for line in text.splitlines())
+    named = "," if ".csv" in suffixes else "\t" if is_tabbed else None
     scores = {sep: _score(text, replace(like, sep=sep), named) for sep in SEPARATORS}
     best = max(scores, key=scores.__getitem__)
     return best if scores[best] else ONE_COLUMN
@@ -127,7 +129,8 @@ def _score(text: bytes, dialect: Dialect, named: str | None) -> float:
     if len(rows) * 3 < len(records) or not rows or (width := usual_width(rows)) == 1:
         return 0
     even = [cells for cells in rows if len(cells) == width]
-    if len(rows) < len(records) and is_number(records[-len(rows) - 1][0]):
+    is_counted = len(records) - 1 == len(even) >= LEAST_COUNTED_ROWS  # a count above its table
+    if len(rows) < len(records) and is_number(records[-len(rows) - 1][0]) and not is_counted:
         return 0  # a column of numbers, one of which is badly written
     numbers = sum(is_number(cell) for cells in even for cell in cells) / (len(even) * width)
     if sep == WHITESPACE and (len(even) * 2 < len(rows) or (named and numbers < 0.4)):
