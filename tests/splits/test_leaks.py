@@ -147,9 +147,38 @@ def test_the_relation_in_a_file_with_no_header(line, item, tmp_path):
     assert report.facts.item == item and ("e0", "e1") in as_set(report.conflicts, "src", "dst")
 
 
-def test_the_items_between_users_and_ratings_are_no_relation(tmp_path):
+@pytest.mark.parametrize(
+    ("line", "first"),
+    [
+        ("{n} {few} {next}", (0, 0, 1)),
+        (
+            "Ann No{n}\tMake visit\tAnn No{next}\t2014-01-1{few}",
+            ("Ann No0", "Make visit", "Ann No1"),
+        ),
+        ("{n} {next} {few}", (0, 1)),  # weights
+        ("{n} {few} 170000{next}", (0, 0)),  # users, a few items, and times
+    ],
+)
+def test_relations_that_are_codes_or_several_words(line, first, tmp_path):
     path = tmp_path / "train.txt"
-    path.write_text("".join(f"{n}\tbook{n}\t{n % 3}\n" for n in range(30)))
+    path.write_text("".join(line.format(n=n, next=n + 1, few=n % 3) + "\n" for n in range(30)))
+    conflicts = audit({"train": path, "test": path}, ranks=1).conflicts
+    assert first in as_set(conflicts, *conflicts.columns.intersection(["src", "relation", "dst"]))
+
+
+def test_a_count_above_triples_does_not_make_them_nodes(tmp_path):
+    path = tmp_path / "train2id.txt"  # as OpenKE writes it
+    path.write_text("30\n" + "".join(f"{n} {n + 1} {n % 3}\n" for n in range(30)))
+    with pytest.raises(sv.InputError, match="skip_lines"):
+        audit({"train": path}, ranks=1)
+    report = audit({"train": sv.File(path, skip_lines=1)}, relation=2, ranks=1)
+    assert (report.facts.item, report.totals) == ("triple", {"train": 30})
+
+
+@pytest.mark.parametrize("last", ["{few}", "{few}.5", "17000000{n:02}", "2024-01-1{few}"])
+def test_the_items_between_users_and_ratings_are_no_relation(last, tmp_path):
+    path = tmp_path / "train.txt"
+    path.write_text("".join(f"{n}\tbook{n}\t{last.format(n=n, few=n % 3)}\n" for n in range(30)))
     assert audit({"train": {("user", "rates", "book"): path}}, ranks=1).facts.item == "edge"
 
 

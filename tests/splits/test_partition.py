@@ -114,6 +114,13 @@ def test_a_file_of_triples_and_one_from_gpmetis(tmp_path):
     assert "without their relation" in message(report, "columns-guessed")
 
 
+@pytest.mark.parametrize("text", ["rank,node\n1,0\n2,1\n0,2\n", ",id,part\n0,2,0\n1,0,1\n2,1,2\n"])
+def test_the_column_of_nodes_is_known_by_its_name(text, tmp_path):
+    (tmp_path / "parts.csv").write_text(text)
+    report = analyze_partition([(1, 0), (2, 0)], tmp_path / "parts.csv", ranks=1)
+    assert report.ranks["edges"].tolist() == [0, 2, 0]
+
+
 def test_training_nodes_of_a_type_that_the_graph_lacks():
     with pytest.raises(sv.InputError, match=r"types are \['user', 'item'\]"):
         analyze_partition({("user", "buys", "item"): [(0, 1)]}, "modulo", train=[0])

@@ -168,7 +168,8 @@ class AuditView(View[AuditReport]):
         if not shares:
             return []
         x = Axis(unit="percent", range=(0, 1.15))
-        return [ranked_bars("Held-out rows", list(shares), list(shares.values()), x=x)]
+        values = list(shares.values())
+        return [ranked_bars("Held-out rows", list(shares), values, x=x, colour=palette.PINK)]
 
     def _offenders(self, name: str, most: int) -> list[Block]:
         sections: list[Block] = []

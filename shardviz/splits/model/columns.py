@@ -117,7 +117,12 @@ def untyped(edges: Share) -> Share:
 def pair_table(data: Any, name: str) -> ReaderShare:
     """A table of nodes and a value for each. A node may lack its value."""
     rows = open_rows(data)
-    rows = rows.select(pair) if (pair := _exactly(2, rows)) else rows
+    named = [one for one in rows.stored_columns if not one.startswith("Unnamed: ")]
+    nodes = [one for one in named if one.strip().lower() in NODE_NAMES]
+    if len(named) == 2 and len(nodes) == 1:  # in either order, and beside row numbers
+        rows = rows.select(sorted(named, key=lambda one: one not in nodes))
+    elif pair := _exactly(2, rows):
+        rows = rows.select(pair)
     if len(rows.columns) != 2:
         raise InputError(
             f"{name} has the columns {list(rows.columns)}, but needs exactly two: the node, then "

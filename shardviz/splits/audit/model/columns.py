@@ -16,6 +16,7 @@ RELATION_NAMES = frozenset(
     | {f"{start} {end}" for start in ("relation", "rel") for end in ("id", "type", "name", "label")}
 )
 SAMPLE_ROWS = 2000
+LARGEST_RATING = 10  # a third column of such numbers may also be the tails of a tiny graph
 
 Column = str | int  # a name, or a position
 
@@ -90,7 +91,10 @@ def named_relation(rows: Rows) -> str | None:
 
 
 def unnamed_relation(rows: Rows) -> str | None:
-    """Of columns with no names, the text that is never a node: the second, or the third."""
+    """Of columns with no names, the text that is never a node: the second, or the third.
+
+    Among integers it is the second, if that has a few small codes between two like ranges of ids.
+    """
     names = rows.stored_columns
     if len(names) < 3 or not all(name.isdecimal() for name in names):
         return None
@@ -100,13 +104,39 @@ def unnamed_relation(rows: Rows) -> str | None:
         for one, tail in ((second, third), (third, second))
         if rows.dtype(one) == "string" and rows.dtype(head) == rows.dtype(tail)
     ]
-    if not found or not rows.count() or third not in rows.id_columns():  # dates, say
+    is_coded = len(names) == 3 and "string" not in map(rows.dtype, names)
+    if not found and not is_coded:
+        return None
+    is_third_ids = third in rows.id_columns()
+    try:
+        seen = _first_ids(rows)
+    except InputError:
+        if found and is_third_ids:
+            raise
+        return None  # weights with fractions
+    if not all(seen.values()):
         return second if second in found and rows.dtype(head) != "string" else None
-    sample = rows.select(rows.columns[:3]).slice(0, min(SAMPLE_ROWS, rows.count())).read()
-    seen = {name: set(Ids.of_column(ids).spelled().tolist()) for name, ids in sample.items()}
+    if not is_third_ids and (rows.dtype(third) == "string" or max(seen[third]) > LARGEST_RATING):
+        return None  # dates or times
+    if is_coded:
+        return second if is_third_ids and _are_coded_triples(*seen.values()) else None
     # A few names may be both, as in a graph that describes its own relations.
     found = [one for one in found if 2 * len(seen[one] & seen[head]) <= len(seen[one]) - 1]
     is_third_apart = third in found or rows.dtype(third) != "string"
     if second in found and is_third_apart and 4 * len(seen[third]) <= len(seen[second]):
         return None  # users, items, and a rating or what they did
     return found[0] if found else None
+
+
+def _first_ids(rows: Rows) -> dict[str, set[Any]]:
+    """The distinct ids in the first rows of the first three columns."""
+    seen: dict[str, set[Any]] = {name: set() for name in rows.stored_columns[:3]}
+    for name, ids in next(rows.select(seen).batches(), {}).items():
+        seen[name].update(Ids.of_column(ids)[:SAMPLE_ROWS].spelled().tolist())
+    return seen
+
+
+def _are_coded_triples(heads: set[int], codes: set[int], tails: set[int]) -> bool:
+    least, most = sorted([max(heads), max(tails)])
+    is_few = 2 * len(codes) <= min(len(heads), len(tails))
+    return is_few and 4 * max(codes) < least and most <= 2 * least

@@ -113,7 +113,8 @@ class AuditReading(ShareReading):
             if "relation" not in named:
                 raise InputError(
                     f"Some of the input has relations, but {split if role == 'items' else role!r} "
-                    "has none. Give all a column of them, or pass relation=False to audit pairs."
+                    "has none. Give all a column of them and name it with relation=, or pass "
+                    "relation=False to audit pairs."
                 )
             kinds["relation"] = RELATION
         keys = {column: self._keys(named[column], kind) for column, kind in kinds.items()}
