@@ -162,6 +162,15 @@ def test_every_suggestion_scores_what_its_tables_and_ids_give(report):
     assert "pooling_factors=[20.0]" in suggestions[0].code
 
 
+def test_a_whole_table_on_one_rank_is_offered_the_changes_to_it():
+    whole = Table("whole", 10**6, dim=256, sharding="table_wise", ranks=[0])
+    log = {"whole": torch.arange(8000).view(400, 20), "tiny": torch.zeros(400, 1).long()}
+    report = analyze(log, [whole, PLANNED[0]], world_size=8)
+    best = report.suggest("whole")[0]
+    assert best.tables[0].sharding != "table_wise" and best.imbalance < 1.1 < 7 < best.before
+    assert "sharding" not in {one.name for one in report.suggest("tiny")}
+
+
 def test_comparing_two_plans(report):
     moved = {"heavy": replace(PLANNED[5], sharding="row_wise", ranks=None)}
     moved["whole"] = replace(PLANNED[1], ranks=[0])

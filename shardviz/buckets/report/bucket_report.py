@@ -115,8 +115,10 @@ class BucketReport(Report[BucketFacts]):
                 "Suggestions are fitted to the ids' counts, which loads_only=True skips. "
                 "Use report.rerun(loads_only=False)."
             )
-        if table is None and self.facts.plans:
-            return plan_suggestions(self._data.plans, self.facts.setup, self.facts.pooling)
+        # A table whose rows are not split is even among its own ranks, however it loads them.
+        if self.facts.plans and (table is None or self.layout._placement(table).blocks == 1):
+            name = table and self.layout._placement(table).table.name
+            return plan_suggestions(self._data.plans, self.facts.setup, self.facts.pooling, name)
         names = (
             list(self.layout._routes) if table is None else [self.layout._route(table).table.name]
         )

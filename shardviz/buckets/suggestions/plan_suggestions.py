@@ -1,13 +1,14 @@
 """The suggestions for a whole planned model, from what the search found."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from shardviz.buckets.model.balance import HELD_OUT, LATEST, times
 from shardviz.buckets.model.candidates import CandidateFix
 from shardviz.buckets.model.plans import PlanSetup
+from shardviz.buckets.model.tables import Table
 from shardviz.buckets.suggestions.constraints import Pooling, planner_code
 from shardviz.buckets.suggestions.fixes import FIXES, RESHARDINGS
 from shardviz.buckets.suggestions.search import LEAST_GAIN, PlanFix, Scored
@@ -15,8 +16,13 @@ from shardviz.buckets.suggestions.suggestion import NOT_STOCK, PlanChange, Sugge
 from shardviz.text import byte_size, listed, shorten
 
 
-def plan_suggestions(plans: Sequence[Scored], setup: PlanSetup, pooling: Pooling) -> Suggestions:
-    """`plans` starts with today's. A score is the busiest rank's load over today's mean."""
+def plan_suggestions(
+    plans: Sequence[Scored], setup: PlanSetup, pooling: Pooling, only: str | None = None
+) -> Suggestions:
+    """`plans` starts with today's. A score is the busiest rank's load over today's mean.
+
+    With `only`, just those that give that table another type or apply a fix to it.
+    """
     (today, today_loads), *others = plans
     world, means = today_loads.shape[1], today_loads.mean(1)
 
@@ -29,6 +35,8 @@ def plan_suggestions(plans: Sequence[Scored], setup: PlanSetup, pooling: Pooling
         if after[HELD_OUT] > before[HELD_OUT] or times(after[HELD_OUT]) == times(before[HELD_OUT]):
             continue
         tables, fix = {table.name: table for table in plan.tables}, FIXES.get(plan.fix)
+        if only and only not in (*plan.changed, *(one.name for one in _retyped(today, plan))):
+            continue
         pooled = any(tables[name].pooled for name in plan.changed)
         is_stock = fix is None or (fix.stock_pooled if pooled else fix.stock_sequence)
         is_replanned = fix is None or fix.stock_pooled
@@ -74,11 +82,16 @@ def _title(plan: PlanFix) -> str:
     return " + ".join(titles)
 
 
-def _how(today: PlanFix, plan: PlanFix, is_replanned: bool) -> list[str]:
-    retyped = defaultdict(list)
+def _retyped(today: PlanFix, plan: PlanFix) -> Iterator[Table]:
     for old, new in zip(today.tables, plan.tables, strict=True):
         if (old.sharding or "row_wise") != (new.sharding or "row_wise"):
-            retyped[new.sharding].append(shorten(new.name))
+            yield new
+
+
+def _how(today: PlanFix, plan: PlanFix, is_replanned: bool) -> list[str]:
+    retyped = defaultdict(list)
+    for table in _retyped(today, plan):
+        retyped[table.sharding].append(shorten(table.name))
     words = [
         f"{listed(names, 3)} {'becomes' if len(names) == 1 else 'become'} {sharding}."
         for sharding, names in retyped.items()
