@@ -185,7 +185,7 @@ def _output(
         memory = tensor.untyped_storage()
         in_use = any(_overlap(memory, one.untyped_storage()) for one in inputs)
         if tensor.is_cpu and memory.nbytes() >= count * size and not in_use:
-            return torch.empty(0, dtype=like.dtype, device="cpu").set_(memory, 0, (count,))
+            return torch.empty(0, dtype=like.dtype, device="cpu").set_(memory, 0, (count,), (1,))
     # numpy's large arrays get huge pages, which fill several times faster than torch's.
     return torch.from_numpy(np.empty(count, f"i{size}"))
 
