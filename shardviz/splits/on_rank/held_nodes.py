@@ -132,7 +132,8 @@ class HeldNodes(ShareReading):
         held = self.held[node_type].take()
         if ANY_HOLDER in held:
             each, keys = held[ANY_HOLDER]
-            return HeldKeys(*each.cpu().unique_consecutive(return_counts=True), keys)
+            distinct_holders, counts = each.cpu().unique_consecutive(return_counts=True)
+            return HeldKeys(distinct_holders, counts, keys)
         holders = sorted(held)
         counts = torch.tensor([len(held[holder][0]) for holder in holders], device="cpu").long()
         keys = joined([held.pop(holder)[0].long() for holder in holders], self.device)

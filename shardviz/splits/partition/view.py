@@ -113,7 +113,8 @@ class PartitionView(View[PartitionReport]):
 
     @cached_property
     def _drawn(self) -> tuple[list[tuple[Node, Node]], dict[Node, int], dict[Node, np.ndarray]]:
-        edges, owners = [], {}
+        edges: list[tuple[Node, Node]] = []
+        owners: dict[Node, int] = {}
         for row in self.report.frames["edges"].to_numpy().tolist():
             edges.append(((row[0], row[1]), (row[3], row[4])))
             owners |= dict(zip(edges[-1], (row[2], row[5]), strict=True))

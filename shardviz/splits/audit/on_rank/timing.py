@@ -37,8 +37,8 @@ class LastSeen:
     def __init__(self, keys: Tensor, times: Tensor, group: Group) -> None:
         self._group = group
         keys, times = sums_by_key(keys, times, "amax")
-        arrived = RowExchange.by_key(keys, group).send(keys, times)
-        self._keys, times = sums_by_key(*arrived, how="amax")  # type: ignore[misc]
+        keys, times = RowExchange.by_key(keys, group).send(keys, times)
+        self._keys, times = sums_by_key(keys, times, "amax")
         self._times = torch.cat([times, times.new_zeros(1)])  # a place for what is not found
 
     def ask(self, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,10 +65,10 @@ class TimedRows:
             trained.append(rows["time"][is_train])
             for column, name in self._pools(item_type).items():
                 pools.setdefault(name, []).append((rows[column][is_train], trained[-1]))
-        self._seen = {
-            name: LastSeen(*map(torch.cat, zip(*parts, strict=True)), self._group)  # type: ignore[call-arg]
-            for name, parts in pools.items()
-        }
+        self._seen: dict[str, LastSeen] = {}
+        for name, parts in pools.items():
+            keys, seen_at = map(torch.cat, zip(*parts, strict=True))
+            self._seen[name] = LastSeen(keys, seen_at, self._group)
         self._whole, self._trained = map(self._span_of_all, (times, trained))
         self._users: list[list[Tensor]] = []  # held-out rows: user, split, and whether older
 

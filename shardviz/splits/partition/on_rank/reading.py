@@ -116,7 +116,7 @@ class PartitionReading(ShareReading):
         checksum = xxhash.xxh32()
         for name in sorted(book):
             for column in book[name]:
-                checksum.update(column.contiguous().numpy())
+                checksum.update(column.contiguous().numpy().data)
         terms = (
             f"(parts {checksum.hexdigest()} of {self.partition.world_size}, "
             f"fanout={options.fanout}, undirected={options.undirected}, "
