@@ -21,7 +21,8 @@ def large_trace(kernels):
     events, steps = [], 4
     for at in range(kernels):
         time, is_comm = traces.START + 100 * at, at % 50 == 49
-        ids = {"External id": at, "correlation": at + 1}
+        # HTA stores row numbers in the smallest dtype that holds these, and fails if they overflow.
+        ids = {"External id": 10**6 + at, "correlation": 10**6 + at}
         shapes = {"Input Dims": [[4096, 1024], [1024, 4096]], "Input type": ["float", "float"]}
         for depth, op in enumerate(("aten::linear", "aten::matmul", f"aten::op_{at % 40}")):
             events.append(traces.event("cpu_op", op, time + 1 + depth, time + 60 - depth, **shapes))
