@@ -114,6 +114,14 @@ def group_label(name: str, description: str) -> str:
     return f"{description} ({name})" if is_described(description) else f"group {name}"
 
 
+def short_label(label: str) -> str:
+    """
+    >>> short_label("TENSOR_MODEL_PARALLEL_GROUP (41)")
+    'TENSOR_MODEL_PARALLEL (41)'
+    """
+    return label.replace("_GROUP (", " (")
+
+
 def group_family(label: str) -> str:
     """What the groups along one axis have in common; nothing for one with no description.
 

@@ -182,17 +182,15 @@ def _assumptions(facts: ProfileFacts) -> Iterator[Finding]:
             "unseen, and the wait for it would count as communication.",
         )
     if 0 < facts.matched_events < 0.9 * facts.events or facts.guessed_groups:
-        guess = ""
+        words = []
         if facts.guessed_groups:
-            guess = (
-                "The traces name no group for their collectives, so it is told from their times. "
+            words.append("The traces name no group for a collective, so it is told from its times.")
+        if facts.matched_events < facts.events:
+            words.append(
+                f"{facts.matched_events:,} of {counted(facts.events, 'collective')} were found in "
+                "a peer's trace too. Only those count towards lateness and waiting."
             )
-        yield Finding(
-            "collectives-unmatched",
-            "info",
-            f"{guess}{facts.matched_events:,} of {counted(facts.events, 'collective')} were found "
-            "in a peer's trace too. Only those count towards lateness and waiting.",
-        )
+        yield Finding("collectives-unmatched", "info", " ".join(words))
     if facts.messages and facts.matched_events:
         yield Finding(
             "messages-unmatched",

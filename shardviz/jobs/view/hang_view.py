@@ -24,7 +24,7 @@ from shardviz.display import (
     palette,
 )
 from shardviz.display.charts import name_axis
-from shardviz.jobs.model.names import some_ranks
+from shardviz.jobs.model.names import short_label, some_ranks
 from shardviz.jobs.report import HangReport
 from shardviz.jobs.view.wait_graph import CAUSE_WORDS, AlikeRanks, folded, wait_panel
 
@@ -41,7 +41,8 @@ class HangView(View[HangReport]):
             return ()
         own = self._of_rank(state["rank"])["group"]
         names = [*self._groups[:MOST_GROUPS], *own, state.get("group", self._groups[0])]
-        return [Choice("group", "group", self._groups[0], {name: name for name in names})]
+        options = {short_label(name): name for name in names}
+        return [Choice("group", "group", self._groups[0], options)]
 
     def blocks(self, state: State) -> Sequence[Block]:
         blocks: list[Block] = [wait_panel(self._boxes, state["rank"])] if self._boxes else []

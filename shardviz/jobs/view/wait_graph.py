@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from shardviz.display import Axis, Boxes, Lines, Mark, Panel, Pick, Points, palette
-from shardviz.jobs.model.names import group_family, some_ranks
+from shardviz.jobs.model.names import group_family, short_label, some_ranks
 from shardviz.text import counted, listed, shorten
 
 MOST_ROWS = 6
@@ -64,7 +64,7 @@ class AlikeRanks:
     def group(self) -> str:
         groups = self._distinct("group")
         if len(groups) < 2:
-            return "".join(groups).replace("_GROUP (", " (")
+            return short_label("".join(groups))
         family, *others = {*map(group_family, groups)}
         return f"{len(groups):,} × {family}" if family and not others else f"{len(groups):,} groups"
 
@@ -126,7 +126,7 @@ def wait_panel(boxes: Sequence[AlikeRanks], rank: int) -> Panel:
         return [x - wide, x + wide, y - high, y + high]
 
     if chosen := [box for box in boxes if rank in box.ranks]:
-        name = f"holds rank {rank}"
+        name = f"includes rank {rank}"
         marks.append(Boxes(*edges(chosen, 0.04), name=name, filled=False, outline=palette.INK))
     for state, (colour, shade) in _STYLES.items():
         if own := [box for box in boxes if box.state == state]:
