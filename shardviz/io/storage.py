@@ -220,6 +220,8 @@ class _RemoteReader(io.BufferedIOBase):
 
 def locate(text: str, filesystem: Any = None) -> tuple[Store, str, str]:
     """The store of a path or URL, the path within that store, and its name for messages."""
+    if (cut := re.match(r"(\w+):/(?!/)", text)) and cut[1] in {*ARROW_SCHEMES, "http", "https"}:
+        raise InputError(f"This {cut[1]}:// address has lost a slash, as in a Path. Pass a str.")
     if filesystem is None and (not is_url(text) or text.startswith("file://")):
         text = unquote(text.removeprefix("file://")) if is_url(text) else os.path.expanduser(text)
         return LocalStore(), os.path.join(os.getcwd(), text), text

@@ -9,6 +9,7 @@ from shardviz.checks import whole
 from shardviz.comm.group import Group
 from shardviz.comm.hardware import Hardware
 from shardviz.errors import InputError
+from shardviz.io.file import public_name
 from shardviz.jobs.model.names import LARGEST_RANK
 from shardviz.jobs.model.sources import LeftOut, RankFiles, dumps_by_rank, traces_by_rank
 from shardviz.jobs.on_rank.files import JobFile, Unreadable, list_files, read_each
@@ -123,7 +124,7 @@ def _patterns(path: Any) -> list[str]:
     if not paths or not all(isinstance(one, str | os.PathLike) and one != "" for one in paths):
         raise InputError(f"{path!r:.80} names no files. Give a folder, a glob or a list of paths.")
     if url := next((one for one in paths if "://" in str(one)), None):
-        raise InputError(f"{url} is a URL. Download or mount the files first.")
+        raise InputError(f"{public_name(str(url))} is a URL. Download or mount the files first.")
     return [os.path.abspath(os.path.expanduser(one)) for one in paths]
 
 

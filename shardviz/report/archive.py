@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardviz.errors import InputError
+from shardviz.io.file import is_url, public_name
 from shardviz.io.output import replacing
 from shardviz.report.migrations import VERSION
 
@@ -44,6 +45,8 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str
     """The manifest and the frames."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"Cannot open {path!r}: pass the path of a saved report.")
+    if is_url(text := os.fspath(path)):
+        raise InputError(f"{public_name(text)} is a URL. Download the report first.")
     file = Path(path).expanduser()
     if not file.is_file():
         raise InputError(f"There is no file {path}. Pass the path given to report.save().")

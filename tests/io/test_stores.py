@@ -5,6 +5,7 @@ import io
 import pickle
 import traceback
 import zipfile
+from pathlib import Path
 from urllib.parse import quote
 
 import fsspec
@@ -151,6 +152,7 @@ def test_a_refused_read_is_an_error_without_the_keys(url):
         (url("log", key=LISTER), "Cannot read s3://lake/log"),
         (url("nothing"), "No file matches 's3://lake/nothing'"),
         (url("log") + f"&secret_key={SECRET}", "Cannot read s3://lake/log"),
+        (Path(url("log")), "s3:// address has lost a slash"),
     ]:
         assert not holds_credentials(refusal(address, cause))
 
@@ -216,3 +218,9 @@ def test_nothing_is_written_to_a_url(url):
     report = sv.axes.tiles((4,), ("x",), mesh={"x": 2})
     with pytest.raises(InputError, match="Cannot write to s3:// addresses"):
         report.save(url("report"))
+
+
+def test_what_takes_no_url_says_so_without_the_keys(url):
+    for opener in (sv.load, sv.jobs.hang):
+        with pytest.raises(InputError, match=r"^s3://lake/saved is a URL\. Download"):
+            opener(url("saved"))
