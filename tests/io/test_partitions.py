@@ -75,7 +75,7 @@ def test_only_folders_below_the_path_count(log):
 )
 def test_filters(filters, ids, log):
     found, said = read_remarked(File("log", filters=filters))
-    assert found == ids and "that filters= left out: day=" in said
+    assert found == ids and f"left out by filters={filters}: day=" in said
 
 
 def test_dates_and_padded_numbers(put):

@@ -16,6 +16,7 @@ import pyarrow.csv
 from shardviz.errors import InputError
 from shardviz.io import limits
 from shardviz.io.file import File
+from shardviz.io.formats.byte_marks import begins_a_line, filled_lines
 from shardviz.io.formats.dialect import (
     ONE_COLUMN,
     RECORDS_WEIGHED,
@@ -28,7 +29,7 @@ from shardviz.io.formats.dialect import (
     skip_titles,
     table_width,
 )
-from shardviz.io.formats.text import QUOTE_FIX, TextSource, TextStream, begins_a_line, filled_lines
+from shardviz.io.formats.text import QUOTE_FIX, TextSource, TextStream
 from shardviz.io.ids import to_arrow
 from shardviz.io.names import distinct, names_ids
 from shardviz.io.parsing import guess_kind, is_missing, is_number

@@ -12,7 +12,8 @@ import pyarrow.json
 from shardviz.errors import InputError
 from shardviz.io import limits
 from shardviz.io.file import File
-from shardviz.io.formats.text import TextSource, TextStream, begins_a_line, filled_lines
+from shardviz.io.formats.byte_marks import begins_a_line, filled_lines
+from shardviz.io.formats.text import TextSource, TextStream
 from shardviz.io.ids import to_arrow
 from shardviz.io.storage import StoredFile
 

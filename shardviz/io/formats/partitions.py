@@ -80,7 +80,8 @@ def kept_by(filters: Any, columns: Mapping[str, pa.Array], where: str) -> list[i
             f"{labels[0]} to {labels[-1]}. Widen it."
         )
     passed = {labels[at] for at in kept}
-    left_out = Remark("left out", f"Partitions of {where} that filters= left out")
+    # Each filter has its own remark: an audit's splits may be different days of one folder.
+    left_out = Remark("left out", f"Partitions of {where} left out by filters={filters!s:.120}")
     remark(left_out, *(label for label in labels if label not in passed))
     return kept
 

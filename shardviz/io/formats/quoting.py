@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
+from shardviz.io.formats.byte_marks import after_an_odd_number, bits, following
 
 BACKSLASH = b"\\"
 
@@ -50,13 +50,10 @@ class Quoting:
         """Whether it is sure, at a glance, that no line ends within a quoted cell."""
         if not self.quote or self.quote not in masked:
             return True
-        quotes, ends, delimiters = (_bits(masked, m) for m in (self.quote, b"\n", self.delimiter))
-        inside = _after_an_odd_number(quotes)
+        quotes, ends, delimiters = (bits(masked, m) for m in (self.quote, b"\n", self.delimiter))
+        inside = after_an_odd_number(quotes)
         # Counting quotes is sound only if every other one opens a cell, or doubles the last.
-        marks = quotes | ends | delimiters
-        may_open = marks << 1
-        may_open[1:] |= marks[:-1] >> 63
-        may_open[0] |= 1
+        may_open = following(quotes | ends | delimiters, first=True)
         return not (inside & (ends | (quotes & ~may_open))).any()
 
     def whole_records(self, data: bytes) -> int:
@@ -99,18 +96,3 @@ class Quoting:
         masked = replace(self, escape=BACKSLASH).masked(text)
         without, within = (self._reach(sound, one, 0, len(text)) for one in (text, masked))
         return without if within > without else None
-
-
-def _bits(text: bytes, mark: bytes) -> np.ndarray:
-    """A bit for each byte, set where it is `mark`, in 64-bit words."""
-    packed = np.packbits(np.frombuffer(text, np.uint8) == ord(mark), bitorder="little")
-    return np.concatenate([packed, np.zeros(-len(packed) % 8, np.uint8)]).view("<u8")
-
-
-def _after_an_odd_number(bits: np.ndarray) -> np.ndarray:
-    """Each bit is the XOR of all the bits up to and including it."""
-    odd = bits.copy()
-    for shift in (1, 2, 4, 8, 16, 32):
-        odd ^= odd << shift
-    odd[1:] ^= -np.bitwise_xor.accumulate(odd[:-1] >> 63)
-    return odd

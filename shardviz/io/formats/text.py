@@ -9,20 +9,20 @@ import copy
 import lzma
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
 
 from shardviz.errors import InputError
 from shardviz.io import limits
 from shardviz.io.encoding import wide_encoding
 from shardviz.io.file import File
+from shardviz.io.formats.byte_marks import filled_lines, forget_text, line_ends
 from shardviz.io.formats.source import Chunk, FileSource, overlap
 from shardviz.io.read_log import ReadLog, Remark, remark
 from shardviz.io.storage import StoredFile
@@ -162,31 +162,10 @@ class Block:
     line: int  # the number of its first line
     first: int  # the number of its first row
     rows: int
+    is_tidy: bool  # as it is stored
 
 
-def _line_ends(text: bytes) -> np.ndarray:
-    return np.frombuffer(text, np.uint8) == ord("\n")
-
-
-def filled_lines(text: bytes) -> int:
-    """How many lines of a text that ends in LF are not empty."""
-    ends = _line_ends(text)
-    return int(np.count_nonzero(ends[1:] > ends[:-1]))
-
-
-def begins_a_line(text: bytes, prefixes: Iterable[bytes]) -> bool:
-    """Much quicker than `in`, which is slow for a few bytes that each occur often."""
-    data, ends = np.frombuffer(text, np.uint8), _line_ends(text)
-    for prefix in prefixes:
-        if text.startswith(prefix):
-            return True
-        if len(prefix) < len(text) and all(byte in text for byte in prefix):
-            found = ends[: -len(prefix)]
-            for at, byte in enumerate(prefix, 1):
-                found = found & (data[at : at + len(found)] == byte)
-            if found.any():
-                return True
-    return False
+ScannedBlock = tuple[int, int, int, bool]  # its bytes, lines and rows, and whether it is tidy
 
 
 @dataclass(frozen=True)
@@ -195,7 +174,7 @@ class ScannedRange:
 
     start: int
     stop: int | None
-    blocks: list[tuple[int, int, int]]  # the bytes, lines and rows of each
+    blocks: list[ScannedBlock]
     doubtful_line: int | None = None  # counted from the range's start
 
 
@@ -236,18 +215,23 @@ class TextSource(FileSource):
         `start` is the offset and line of a record. A record that `stop` cuts is left out.
         """
         offset, line = start or self.start
-        with self.reading(), self.stream.open(offset) as file:
+        with self.reading(), self.stream.open(offset) as file, ExitStack() as after:
+            after.callback(forget_text)
             held = b""
             while True:
                 wanted = min(max(size, len(held)), limits.LONGEST_LINE + 1 - len(held))
                 wanted = wanted if stop is None else min(wanted, stop - offset - len(held))
                 if wanted <= 0 or not (more := self.stream.read(file, wanted)):
                     break
-                held += more
-                if end := self.whole_records(held):
-                    lines = int(np.count_nonzero(_line_ends(held)[:end]))
-                    yield line, lines, held[:end]
-                    offset, line, held = offset + end, line + lines, held[end:]
+                # Cut at a line's end at once, the block is mostly copied and searched only once.
+                cut = more.rfind(b"\n") + 1
+                held += memoryview(more)[:cut]
+                end = self.whole_records(held) if cut else 0
+                block, held = held[:end], held[end:] + more[cut:]
+                if block:
+                    lines = line_ends(block)
+                    yield line, lines, block
+                    offset, line = offset + end, line + lines
                 elif len(held) > limits.LONGEST_LINE:
                     raise InputError(
                         f"{self.name}, line {line:,}: the record is longer than the limit of "
@@ -273,11 +257,12 @@ class TextSource(FileSource):
     def _text(self, data: bytes) -> bytes:
         return self.tidy(self.stream.to_utf8(data))
 
-    def _scan(self, start: tuple[int, int], stop: int | None) -> list[tuple[int, int, int]]:
-        return [
-            (len(data), lines, self.count_rows(self._text(data), line))
-            for line, lines, data in self.blocks(limits.BLOCK_BYTES, start, stop)
-        ]
+    def _scan(self, start: tuple[int, int], stop: int | None) -> list[ScannedBlock]:
+        found = []
+        for line, lines, data in self.blocks(limits.BLOCK_BYTES, start, stop):
+            text = self._text(data)
+            found.append((len(data), lines, self.count_rows(text, line), text == data))
+        return found
 
     @cached_property
     def index(self) -> list[Block]:
@@ -325,8 +310,8 @@ class TextSource(FileSource):
             blocks = one.blocks if one.start == offset else self._scan((offset, line), one.stop)
             if one.start == offset and one.doubtful_line:
                 self.doubt(line - 1 + one.doubtful_line)
-            for size, lines, rows in blocks:
-                found.append(Block(offset, size, line, first, rows))
+            for size, lines, rows, is_tidy in blocks:
+                found.append(Block(offset, size, line, first, rows, is_tidy))
                 offset, line, first = offset + size, line + lines, first + rows
         return found
 
@@ -383,7 +368,8 @@ class TextSource(FileSource):
             return
         with self.reading(), self.stream.open(self.index[0].offset) as file:
             for block in self.index:
-                yield block.line, self._text(self.stream.read(file, block.size)), block.rows
+                data = self.stream.read(file, block.size)
+                yield block.line, data if block.is_tidy else self._text(data), block.rows
 
     def _place(self, text: bytes, line: int, skipped: int, row: int) -> str:
         return f"{self.name}, line {line + self.row_lines(text)[skipped + row]:,}"
