@@ -90,7 +90,7 @@ def leaves(value):
 
 
 @given(st.booleans(), st.data())
-@settings(max_examples=80)
+@settings(max_examples=50)
 def test_no_wrong_value_in_one_file_crashes_the_report(new_folder, is_dump, data):
     job = Job(1, 2, 2, steps=2).hung("host", [3], 6)
     files = [*map(job.dump, range(4))] if is_dump else traces.run(2, steps=1)

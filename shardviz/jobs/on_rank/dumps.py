@@ -145,8 +145,8 @@ class _RingBuffer:
         self.is_whole = first["record_id"] == 0 and not self._has_gaps
         self._has_completed = any(entry.get("state") == "completed" for entry in entries)
         # NCCL also retires an op that timed out, but some backends never set a state.
-        retired = sum(bool(entry.get("retired")) for entry in entries)
-        self._has_states = self._has_completed or backend == "nccl" or retired < 2
+        retired = (bool(entry.get("retired")) for entry in entries)
+        self._has_states = self._has_completed or backend == "nccl" or sum(retired) < 2
 
     def unfinished(self, entries: list[RawEntry], last_completed: int) -> list[RawEntry]:
         """Those of one group."""

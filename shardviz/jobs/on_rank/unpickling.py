@@ -72,6 +72,7 @@ def plain_values(data: bytearray) -> Any:
     if verdict == _DAMAGED:
         raise Unreadable("is damaged or cut short")
     try:
-        return _PlainUnpickler(io.BytesIO(data)).load()
+        # Without `peek`, which BytesIO lacks, the unpickler calls `read` for every opcode.
+        return _PlainUnpickler(io.BufferedReader(io.BytesIO(data), 1 << 17)).load()
     except (pickle.UnpicklingError, MemoryError) as error:
         raise Unreadable("is damaged or cut short") from error
