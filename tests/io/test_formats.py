@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import pickle
 from decimal import Decimal
 
 import numpy as np
@@ -138,6 +139,12 @@ def test_named_arrays(name, tmp_path):
     if name.endswith(".pt"):
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
         torch.save(tensors, path, _use_new_zipfile_serialization=name == "a.pt")
+        try:
+            torch.load(path, weights_only=True)
+        except pickle.UnpicklingError:  # newer releases refuse the old format
+            with pytest.raises(InputError, match="is in torch's old format"):
+                read(path)
+            return
     else:
         (np.savez if name == "a.npz" else np.savez_compressed)(path, **arrays)
     assert read(path) == {"edge_index.0": EDGES[0].tolist(), "edge_index.1": EDGES[1].tolist()}

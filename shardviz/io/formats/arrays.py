@@ -254,7 +254,13 @@ class TorchSource(ArraySource):
             stored = self.file.path if self.file.is_local else io.BytesIO(file.read())
             try:
                 saved = torch.load(stored, "cpu", weights_only=True, mmap=is_mapped)
-            except Exception:  # its unpickler fails in many ways
+            except Exception as error:  # its unpickler fails in many ways
+                if "not in the zipfile format" in str(error):
+                    raise InputError(
+                        f"{self.name} is in torch's old format, which torch {torch.__version__} "
+                        "loads only by running its code. If you trust it, save it anew: "
+                        "torch.save(torch.load(path, weights_only=False), path)."
+                    ) from None
                 raise InputError(
                     f"{self.name} is damaged, or holds more than tensors and dicts of them, and "
                     "loading that could run code. Save the tensors alone, as in "
