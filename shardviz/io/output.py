@@ -103,10 +103,16 @@ class PartFile:
                 os.fsync(file.fileno())
             with together(), self._naming_faults():
                 draft.replace(part)
-        except BaseException:
+        except BaseException as error:
             for path in (draft, part):
                 with suppress(OSError):
                     path.unlink()
+            if isinstance(error, InputError):  # all ranks have it, and so can wait for each other
+                with together():
+                    pass
+                with suppress(OSError):
+                    if not any(_OWN_FILE.fullmatch(name) for name in os.listdir(self.folder)):
+                        mark.unlink()
             raise
         with together(), self._naming_faults():
             mark.unlink(missing_ok=True)

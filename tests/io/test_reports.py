@@ -122,7 +122,7 @@ def test_a_failed_export_leaves_no_part_and_can_be_repeated(put):
     blocked.symlink_to("/dev/full")  # one rank's disk has no room
     with pytest.raises(sv.InputError, match=r"rank 2: Cannot write.*No space left"):
         report.to_parquet("out")
-    assert os.listdir("out") == [UNFINISHED]
+    assert os.listdir("out") == []
     assert len(pd.read_parquet(report.to_parquet("out"))) == len(NODES)
 
 
