@@ -17,6 +17,13 @@ def case(rule, mesh, *given):
 
 # Corners that a few hundred random conflicts seldom reach.
 CORNERS = [
+    # Two factors hand on their axes, and two of three have room for them.
+    case(
+        "([i, j, k, l, m])->([i, j, k, l, m]) {i=4, j=16, k=64, l=16, m=16} "
+        "need_replication={j, m}",
+        "w=2, x=4, y=4, z=2",
+        *['[{"x"}, {"z"}, {}, {}, {"y", "w"}]'] * 2,
+    ),
     # A factor that was exactly full, then grew, still lets the next one have axes.
     case(
         "([j, i], [ij, k])->([i, j, k]) {i=2, j=16, k=8} permutation={k}",

@@ -13,14 +13,22 @@ def hand_on(problem: Problem, freed: dict[int, Axes], assignment: list[Axes]) ->
     """Add the axes that these factors gave up to `assignment`, for as long as they divide evenly.
 
     Whole axes go first. Newer releases then split what is left, and take from the minor end.
+    Of several factors that give, the nth starts at the nth of those that have room.
     """
     rule, left = problem.rule, dict(freed)
     from_minor = problem.jaxlib >= DIVIDES_MAJOR_FACTORS
     rounds = (False, True) if problem.jaxlib >= HANDS_ON_SUB_AXES else (False,)
     parts = {taker: ways(assignment[taker]) for taker in batching_factors(rule)}
     handed: dict[tuple[int, int], Axes] = dict.fromkeys(product(freed, parts), ())
-    for may_split, (giver, taker) in product(rounds, handed):
-        room, uneven = divmod(rule.sizes[taker], parts[taker])
+    sizes = rule.sizes
+    takers = [one for one in parts if sizes[one] > parts[one] and not sizes[one] % parts[one]]
+    pairs = [
+        (giver, takers[(first + offset) % len(takers)])
+        for first, giver in enumerate(freed)
+        for offset in range(len(takers))
+    ]
+    for may_split, (giver, taker) in product(rounds, pairs):
+        room, uneven = divmod(sizes[taker], parts[taker])
         if room and not uneven:
             axes, left[giver] = _fitting(left[giver], room, may_split, from_minor)
             so_far = handed[giver, taker]
