@@ -193,7 +193,7 @@ def swap_memory(first: Any, second: Any) -> None:
                 f"A computed world cannot be traced on torch {torch.__version__}. Trace on real "
                 f"ranks, or install torch {TRIED}."
             )
-    ours[:], theirs[:] = tuple(theirs), tuple(ours)
+    ours[:], theirs[:] = list(theirs), list(ours)
 
 
 def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
