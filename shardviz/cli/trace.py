@@ -1,6 +1,7 @@
 """`shardviz trace`."""
 
 import contextlib
+import json
 import sys
 from typing import Any
 
@@ -9,13 +10,28 @@ import click
 import shardviz as sv
 from shardviz.cli import options
 from shardviz.cli.output import Output, with_output
+from shardviz.cli.terminal import say
 
 EXAMPLES = """\b
 Examples:
   shardviz trace --world-size 256 train.py --size 8b --tp 8
+  shardviz trace --world-size 64 --hardware h100 --fail-on error train.py
   shardviz trace --ranks 4 --html step.html train.py --size tiny
   shardviz trace --world-size 64 -m my_package.train --config 8b.toml
 """
+
+
+def _hardware(_context: Any, _option: Any, text: str | None) -> Any:
+    if text is None:
+        return None
+    preset, *changes = map(str.strip, text.split(","))
+    fields = {}
+    for name, _, value in (one.partition("=") for one in changes):
+        try:
+            fields[name] = json.loads(value.lower())
+        except ValueError:
+            raise click.BadParameter(f"{name} needs a number, as in memory_bytes=96e9.") from None
+    return sv.Hardware(preset, **fields)
 
 
 @click.command(
@@ -32,9 +48,22 @@ Examples:
 @click.option("--ranks", type=int, metavar="N", help="Or run on N real local ranks.  [default: 4]")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Theirs.  [default: cpu]")
 @click.option("--timeout", type=float, metavar="SECONDS", help="For the trace.  [default: 600]")
+@click.option(
+    "--hardware",
+    metavar="NAME[,FIELD=VALUE...]",
+    callback=_hardware,
+    help="Also estimate memory and time there, as in h100 or h100,memory_bytes=96e9.",
+)
+@click.option("--suggest", is_flag=True, help="Also print what to change, with the code.")
 @with_output()
 def command(
-    output: Output, script: str, args: tuple[str, ...], device: str | None, **given: Any
+    output: Output,
+    script: str,
+    args: tuple[str, ...],
+    device: str | None,
+    hardware: Any,
+    suggest: bool,
+    **given: Any,
 ) -> None:
     """Run a PyTorch script, unchanged, and list one steady step's collectives with their lines.
 
@@ -50,4 +79,8 @@ def command(
             size = 4 if given["ranks"] is None else given["ranks"]
             given["ranks"] = held.enter_context(sv.Cluster(size, **settings))
         report = sv.programs.trace_script(script, args, **options.stated(given))
-    output.deliver([report])
+    is_whole = not report.facts.stopped
+    if suggest and is_whole:
+        for suggestion in report.suggest(hardware or "h100") or ["There is nothing to suggest."]:
+            say(f"{suggestion}\n", err=output.as_json)
+    output.deliver([report, report.estimate(hardware)] if hardware and is_whole else [report])

@@ -135,3 +135,16 @@ def test_a_tensor_that_another_stream_uses_is_not_reused_at_once():
     assert estimate(step, shared=True).reserved_bytes == 3 * 2**26
     small = sv.Hardware(memory_bytes=2**27)
     assert codes(estimate(step, hardware=small, shared=True)) == ["tight-fit"]
+
+
+@pytest.mark.parametrize("where", [{"world_size": 1}, {"ranks": 1}], ids=str)
+def test_norms_and_dropout_keep_what_a_gpu_keeps(where):
+    def step():
+        model = nn.Sequential(nn.RMSNorm(256), nn.Dropout(), nn.RMSNorm(256)).cuda().bfloat16()
+        model(torch.ones(64, 256, dtype=torch.bfloat16)).sum().backward()
+
+    found = sv.programs.trace(step, **where).estimate()
+    counts = found.compute.set_index("name")["count"]
+    assert counts["aten._fused_rms_norm"] == counts["aten._fused_rms_norm_backward"] == 2
+    # Each norm keeps its input and a float for each row, and dropout a byte for each value.
+    assert found.curve["activations"].max() <= 64 * (2 * (2 * 256 + 4) + 256) + 8

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from shardviz.comm.group import Groups
 from shardviz.programs.model.lines import Line
+from shardviz.programs.model.suggestion import ProgramSuggestion
 from shardviz.programs.model.timeline import Timeline
 from shardviz.report import Finding
 
@@ -133,6 +134,7 @@ class Program:
     jaxlib: str | None = None  # the version that ran Shardy's passes
     tables: Mapping[str, Any] = field(default_factory=dict)  # further DataFrames, by name
     timelines: Sequence[Timeline] = ()  # for estimates: one for each rank that was traced
+    suggestions: Sequence[ProgramSuggestion] = ()  # those that the trace alone gives
 
 
 def axes_name(axes: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from shardviz.text import byte_size
 
-Saving = Literal["traffic", "traffic between hosts", "parameter memory"]
+Resource = Literal["traffic", "tensor-parallel traffic between hosts", "parameter memory"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,12 +19,12 @@ class ProgramSuggestion:
     message: str
     code: str
     saved_bytes: int
-    saves: Saving = "traffic"
+    saves: Resource = "traffic"
 
     @property
     def saving(self) -> str:
         """In words."""
-        where = "on each rank" if self.saves == "parameter memory" else "a step"
+        where = "on a rank" if self.saves == "parameter memory" else "a step, over all ranks"
         return f"{byte_size(self.saved_bytes)} of {self.saves} {where}"
 
     def __repr__(self) -> str:

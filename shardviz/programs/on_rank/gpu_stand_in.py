@@ -1,7 +1,7 @@
 """Running code that was written for GPUs on a rank that has none.
 
 "cuda" means the CPU. Once the code has asked for a GPU, torch also makes the choices that it would
-make on one: true all-to-alls, `foreach` optimizers, and flash attention.
+make on one: true all-to-alls, `foreach` optimizers, flash attention and other fused ops.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from shardviz.programs.on_rank import attention, streams
+from shardviz.programs.on_rank import attention, fused_ops, streams
 from shardviz.programs.on_rank.observer import Observer
 from shardviz.programs.torch import internals
 from shardviz.programs.torch.patches import Patches, nothing
@@ -59,6 +59,7 @@ class GpuStandIn:
     def watch(self, patches: Patches, observers: Sequence[Observer]) -> None:
         streams.stand_in_streams(patches, observers)
         attention.as_on_gpus(patches, lambda: self.was_asked)
+        fused_ops.as_on_gpus(patches, lambda: self.was_asked)
         self._place_tensors(patches)
         self._answer_for_cuda(patches)
         self._autocast(patches)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardviz.programs.torch.journal import CallEntry, CallSite
+from shardviz.programs.torch.modules import ModuleTracker
 from shardviz.programs.torch.patches import Patches
 
 
@@ -26,6 +27,8 @@ class Observer:
     alike. A storage is born with the first op that returns it, and dies when a weak reference to
     `tensor.untyped_storage()` does. Streams and events are numbers; stream 0 is the default one.
     """
+
+    modules: ModuleTracker  # the recorder's
 
     def watch(self, patches: Patches) -> None:
         """The trace is about to start. Hooks that go into `patches` end with it."""

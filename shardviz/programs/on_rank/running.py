@@ -9,6 +9,7 @@ from shardviz.programs.on_rank.call_check import CallCheck
 from shardviz.programs.on_rank.gpu_stand_in import GpuStandIn, keep_process_group
 from shardviz.programs.on_rank.observer import Observers
 from shardviz.programs.on_rank.recorder import OpRecorder
+from shardviz.programs.on_rank.savings import SavingsObserver
 from shardviz.programs.on_rank.script import Script
 from shardviz.programs.on_rank.steps import Enough
 from shardviz.programs.on_rank.timeline import TimelineObserver
@@ -18,12 +19,15 @@ from shardviz.programs.torch.patches import Patches
 
 Traced = tuple[Callable[..., Any], tuple[Any, ...]]  # a function or a `Script`, and its arguments
 
-OBSERVERS: Observers = {"timeline": TimelineObserver}
+OBSERVERS: Observers = {"timeline": TimelineObserver, "savings": SavingsObserver}
 
 
 def recorder_for(log: Journal, check: CallCheck | None, *, with_ops: bool) -> OpRecorder:
     observers = {name: make() for name, make in OBSERVERS.items()}
-    return OpRecorder(log, check, observers, with_ops=with_ops)
+    recorder = OpRecorder(log, check, observers, with_ops=with_ops)
+    for observer in recorder.observers:
+        observer.modules = recorder.modules
+    return recorder
 
 
 def run(

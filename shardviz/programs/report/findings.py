@@ -21,6 +21,7 @@ def findings_of(program: Program, ranks: int) -> Iterator[Finding]:
     yield from _round_trips(program)
     yield from _uneven_heads(program)
     yield from _not_costed(program)
+    yield from _avoidable_traffic(program, ranks)
     yield from program.findings
 
 
@@ -112,6 +113,20 @@ def _uneven_heads(program: Program) -> Iterator[Finding]:
             f"At {places(lines)}, {counted(parts, 'head')} cannot be distributed evenly over "
             f"the {ways:,} ranks of {' × '.join(axes)}: {parts} % {ways} = {parts % ways}. "
             f"Use {-(-parts // ways) * ways:,} heads, or shard them {counted(fewer, 'way')}.",
+        )
+
+
+def _avoidable_traffic(program: Program, ranks: int) -> Iterator[Finding]:
+    found = [one for one in program.suggestions if one.saves == "traffic"]
+    step = (one for one in program.collectives if one.phase != "setup")
+    if (saved := sum(one.saved_bytes for one in found)) >= COSTLY:
+        moved = sum((one.moved_bytes or 0) * one.count for one in step)
+        kinds = listed(dict.fromkeys(one.kind for one in found))
+        yield Finding(
+            "avoidable-traffic",
+            "warning" if saved >= moved / 10 else "info",
+            f"Up to {min(saved / moved, 1):.0%} of the traffic, {byte_size(saved / ranks)} per "
+            f"rank, can be avoided ({kinds}). suggest() has the lines to write.",
         )
 
 

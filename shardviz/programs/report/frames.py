@@ -46,6 +46,7 @@ def frames_of(program: Program, ranks: int) -> dict[str, pd.DataFrame]:
             ["op", "problem"],
         ),
         **program.tables,
+        **({"suggested": pd.DataFrame(program.suggestions)} if program.suggestions else {}),
         **timeline_frames(program.timelines),
     }
 

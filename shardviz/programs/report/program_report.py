@@ -16,10 +16,11 @@ from shardviz.programs.model.program import Program
 from shardviz.programs.model.suggestion import ProgramSuggestion
 from shardviz.programs.model.timeline import Timeline
 from shardviz.programs.report.comparison import ComparedProgram, compare_programs
-from shardviz.programs.report.estimate.estimate_report import Estimate, estimate_of
+from shardviz.programs.report.estimate.estimate_report import Estimate, estimate_of, require_step
 from shardviz.programs.report.facts import ProgramFacts
 from shardviz.programs.report.findings import findings_of
 from shardviz.programs.report.frames import frames_of, moved_bytes, runs, with_groupable_axes
+from shardviz.programs.report.placement import placement_suggestions
 from shardviz.programs.report.timeline_frames import timelines_in
 from shardviz.report import Finding, Invocation, Origin, Report
 from shardviz.text import byte_size, counted
@@ -107,9 +108,16 @@ class ProgramReport(Report[ProgramFacts]):
         `hardware` says which ranks share a host. A JAX function is lowered again for each spec
         that is tried.
         """
-        from shardviz.programs.jax.suggestions import spec_suggestions
+        hardware = Hardware(hardware)
+        if self.facts.framework == "jax":
+            from shardviz.programs.jax.suggestions import spec_suggestions
 
-        return spec_suggestions(self._require_invocation("make suggestions").arguments)
+            return spec_suggestions(self._require_invocation("make suggestions").arguments)
+        require_step(self._timelines, self.facts)
+        rows = self._frames["suggested"].to_dict("records") if "suggested" in self._frames else []
+        found = [ProgramSuggestion(**row) for row in rows]
+        found += placement_suggestions(self.collectives, self._timelines, self.mesh, hardware)
+        return sorted(found, key=lambda one: (one.saves == "parameter memory", -one.saved_bytes))
 
     @cached_property
     def _timelines(self) -> list[Timeline]:

@@ -18,6 +18,7 @@ TRIED = "2.13"
 TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
 try:
+    from torch._decomp import decomposition_table
     from torch._subclasses.fake_tensor import FakeTensor
     from torch.autograd.graph import _engine_run_backward as run_backward
     from torch.distributed._composable_state import _get_module_state
@@ -76,6 +77,7 @@ __all__ = [
     "capturable_devices",
     "clear_sharding_cache",
     "create_group",
+    "decomposition_table",
     "device_constructors",
     "foreach_devices",
     "fsdp_chunks",

@@ -29,6 +29,11 @@ class ModuleTracker:
         self._models: list[tuple[str, nn.Module]] = []  # each with its parameters' prefix
         self._bare: dict[int, tuple[str, torch.Tensor]] = {}
 
+    @property
+    def models(self) -> list[nn.Module]:
+        """The outermost modules that have parameters."""
+        return [model for _, model in self._models]
+
     def name(self, module: nn.Module) -> str:
         return self._names.get(module) or type(module).__name__
 

@@ -42,6 +42,7 @@ from shardviz.programs.torch.journal import (
     distinct,
     only,
 )
+from shardviz.programs.torch.suggestions import suggestions_of
 from shardviz.text import byte_size
 
 
@@ -83,14 +84,18 @@ class JournalMerger:
         known = {one.op: index for index, one in enumerate(ops)}  # views and setup leave gaps
         costs = [(row.entry, row.moved_bytes) for row in self._every_row]
         kept = [(row.entry, row.moved_bytes) for row in self._rows]
-        roles = list(self._roles())
+        roles, mesh, parameters = list(self._roles()), self._mesh(), list(self._parameters())
+        held = np.max(sum(np.asarray(one.tile_bytes) for one in parameters))
+        moved = sum(size for entry, size in kept if entry.site.phase != "setup")
+        suggestions = suggestions_of(roles, mesh, moved, held)
         return Program(
             framework="torch",
-            mesh=self._mesh(),
+            mesh=mesh,
             collectives=[self._collective(row, known) for row in self._rows],
             ops=list(self._ops(ops)),
             edges=list(self._edges(ops, known)),
-            parameters=list(self._parameters()),
+            parameters=parameters,
+            suggestions=list(suggestions),
             roles=roles,
             timelines=[self._timeline(one) for one in roles if "timeline" in one.observed],
             round_trips=list(self._round_trips()),

@@ -154,6 +154,16 @@ class Estimate(Report[EstimateFacts]):
         )
 
 
+def require_step(timelines: Sequence[Timeline], facts: ProgramFacts) -> None:
+    if facts.stopped:
+        raise InputError(f"There is no whole step to go by: {facts.stopped}. Fix that first.")
+    if not timelines:
+        raise InputError(
+            "This report has no timeline, as it was saved by a shardviz without estimates. "
+            "The program must be traced again."
+        )
+
+
 def estimate_of(
     timelines: Sequence[Timeline],
     facts: ProgramFacts,
@@ -161,13 +171,7 @@ def estimate_of(
     hardware: Hardware | str,
 ) -> Estimate:
     """From the parts of a program's report."""
-    if facts.stopped:
-        raise InputError(f"There is no whole step to estimate: {facts.stopped}. Fix that first.")
-    if not timelines:
-        raise InputError(
-            "This report has no timeline, as it was saved by a shardviz without estimates. "
-            "The program must be traced again."
-        )
+    require_step(timelines, facts)
     inherited = tuple(one for one in findings if one.severity == "error" or one.code in _DOUBTS)
     inherited += tuple({one.message: one for own in timelines for one in own.findings}.values())
     return Estimate._of(timelines, facts.framework, dict(facts.mesh), inherited, hardware)

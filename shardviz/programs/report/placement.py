@@ -1,0 +1,94 @@
+"""The suggestion to keep tensor parallelism inside hosts, which depends on the hardware."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from shardviz.comm.group import Group
+from shardviz.comm.hardware import Hardware
+from shardviz.comm.kinds import Kind
+from shardviz.programs.model.program import axes_name
+from shardviz.programs.model.schedule import schedules
+from shardviz.programs.model.suggestion import ProgramSuggestion
+from shardviz.programs.model.timeline import Timeline
+from shardviz.programs.report.frames import moved_bytes
+from shardviz.text import duration, listed
+
+NOTABLE = 0.02  # the share of a step that must be at stake
+
+
+def placement_suggestions(
+    collectives: pd.DataFrame,
+    timelines: Sequence[Timeline],
+    mesh: Mapping[str, int],
+    hardware: Hardware,
+) -> Iterator[ProgramSuggestion]:
+    """An axis is one of tensor parallelism if modules sum activations over it, going forward."""
+    names = collectives["axes"].map(axes_name)
+    sums = collectives["kind"].isin([Kind.ALL_REDUCE, Kind.REDUCE_SCATTER])
+    sums &= (collectives["phase"] == "forward") & (collectives["module"] != "")
+    axes = [name for name in mesh if name in set(names[sums])]
+    if not axes or math.prod(mesh.values()) != sum(len(one.ranks) for one in timelines):
+        return
+    steps, per_host = schedules(timelines, hardware), hardware.ranks_per_host
+    step = max(one.end for one in steps)
+    for axis in axes:
+        exposed = max(
+            sum(
+                each.exposed
+                for each in one.collectives
+                if one.timeline.groups[each.activity.group].axes == axis
+                and hardware.crosses_hosts(one.members[each.activity.group])
+            )
+            for one in steps
+        )
+        size = math.gcd(mesh[axis], per_host)
+        if exposed <= NOTABLE * step or size == 1:
+            continue
+        others = {name: ways for name, ways in mesh.items() if name != axis}
+        if size == mesh[axis]:
+            moved = [_with_axis_last(one, mesh, axis) for one in timelines]
+            after = max(one.end for one in schedules(moved, hardware))
+            if after > (1 - NOTABLE) * step:
+                continue
+            fix = (
+                f"As the mesh's last axis it lies inside them, and {listed(others)} will cross "
+                f"them more. A step then takes about {duration(after)}."
+            )
+        else:
+            is_data = collectives["cause"].str.contains("FSDP|gradient hook")
+            data = next((name for name in names[is_data] if name in others), "dp")
+            others[data] = others.get(data, 1) * mesh[axis] // size
+            fix = (
+                f"{size} ways fit in a host, with the other ranks going to data parallelism on "
+                f"{data}, which then moves more. Each rank also holds more of a layer and of its "
+                "activations: sweep both sizes at the same global batch, to see if that fits."
+            )
+        new = others | {axis: size}
+        yield ProgramSuggestion(
+            "across-hosts",
+            f"The {mesh[axis]:,} ranks of {axis} lie on several hosts of {per_host}, and compute "
+            f"waits for them for {duration(exposed)} of a step's {duration(step)}. {fix}",
+            "from torch.distributed.device_mesh import init_device_mesh\n"
+            f"mesh = init_device_mesh('cuda', {(*new.values(),)}, mesh_dim_names={(*new,)})",
+            moved_bytes(collectives[names == axis]),
+            "tensor-parallel traffic between hosts",
+        )
+
+
+def _with_axis_last(timeline: Timeline, mesh: Mapping[str, int], axis: str) -> Timeline:
+    old = np.arange(math.prod(mesh.values())).reshape(*mesh.values())
+    new = np.argsort(np.moveaxis(old, [*mesh].index(axis), -1).ravel())
+
+    def renumbered(ranks: Sequence[int]) -> Sequence[int]:
+        return Group(new[list(ranks)].tolist()).members
+
+    return replace(
+        timeline,
+        rank=int(new[timeline.rank]),
+        ranks=sorted(renumbered(timeline.ranks)),
+        groups=[one._replace(members=renumbered(one.members)) for one in timeline.groups],
+    )
