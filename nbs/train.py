@@ -133,7 +133,8 @@ mesh = init_device_mesh("cuda", (dp, args.tp), mesh_dim_names=("dp", "tp"))
 with torch.device("meta"):
     model = Llama(*SIZES[args.size])
 if args.tp > 1:
-    plan = {"layers.*.*.w[qkv13]": ColwiseParallel(), "layers.*.*.w[o2]": RowwiseParallel()}
+    plan = {f"layers.*.{name}": ColwiseParallel() for name in ("attention.w[qkv]", "mlp.w[13]")}
+    plan |= {f"layers.*.{name}": RowwiseParallel() for name in ("attention.wo", "mlp.w2")}
     parallelize_module(model, mesh["tp"], plan)
 bfloat16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
 for part in (*model.layers, model):
@@ -142,7 +143,7 @@ for part in (*model.layers, model):
     fully_shard(part, mesh=mesh["dp"], mp_policy=bfloat16, reshard_after_forward=is_freed)
 model.to_empty(device="cuda")
 for weight in model.parameters():
-    nn.init.normal_(weight, mean=float(weight.ndim == 1), std=0.02)
+    nn.init.normal_(weight.detach().to_local(), mean=float(weight.ndim == 1), std=0.02)
 
 meshes = {}  # foreach kernels take the tensors of one mesh at a time
 for weight in model.parameters():

@@ -8,6 +8,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,8 @@ MOST_RANKS = 2**17
 # The process that simulated ranks are forked from. It is kept, as its imports take seconds.
 _host: Cluster | None = None
 _host_turn = threading.Lock()
+# A sweep that has found all ranks alike lends each of its threads a host, to trace rank 0 only.
+uniform_host: ContextVar[Cluster | None] = ContextVar("uniform_host", default=None)
 
 
 def trace(
@@ -188,16 +191,17 @@ def _simulated(traced: Traced, size: int, allocate: bool, timeout: float | None)
     from shardviz.runtime.cluster import serialized
 
     work = serialized(traced, "The function, a variable that it uses, or an argument")
-    with _simulation_host() as host:
+    lent = uniform_host.get()
+    with contextlib.nullcontext(lent) if lent else simulation_host() as host:
         host.timeout, team = timeout, team_for(host)
         with team.untimed():
             team.run(tracing.load, None, False, True, label="Loading DTensor")
-        run = work, size, allocate, dict(os.environ)
+        run = work, size, allocate, dict(os.environ), lent is not None
         return finished_program(team.run(tracing.simulate, None, *run, label="Tracing")[0])
 
 
 @contextlib.contextmanager
-def _simulation_host() -> Iterator[Cluster]:
+def simulation_host() -> Iterator[Cluster]:
     from shardviz.runtime import Cluster
 
     global _host

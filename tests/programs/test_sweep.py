@@ -1,6 +1,12 @@
+import os
+import signal
+import time
+from functools import partial
+
 import pytest
 
 import shardviz as sv
+from tests.programs.language_model import train
 
 SCRIPT = """
 import argparse, torch
@@ -104,3 +110,26 @@ def test_a_jax_functions_mesh():
 def test_bad_input_is_refused_before_any_trace(script, options, more, words):
     with pytest.raises(sv.InputError, match=words):
         sv.programs.sweep(script, options, **{"world_size": 2} | more)
+
+
+def test_later_settings_trace_one_rank_side_by_side_but_all_stages(monkeypatch):
+    monkeypatch.setattr("shardviz.programs.sweeps.outcomes._HOST_SECONDS", 1e-3)
+    settings = [{"dp": 2}, {"tp": 2}, {"pp": 2}, {"tp": 3}]
+    found = sv.programs.sweep(train, settings, world_size=2)
+    rows = {one.label: row for row, one in enumerate(found.facts.settings)}
+    assert found.program(rows["tp=2"]).facts.caveat.startswith("Rank 0 was traced")
+    assert found.estimate(rows["pp=2"]).ranks["traced_rank"].tolist() == [0, 1]
+    alone = sv.programs.trace(partial(train, tp=2), world_size=2).estimate()
+    assert found.estimate(rows["tp=2"]).ranks.equals(alone.ranks)
+    assert "Mesh should not be bigger" in found.summary["reason"][rows["tp=3"]]
+
+
+def test_an_interrupt_ends_the_traces_of_other_threads():
+    def step(seconds, driver=os.getpid()):  # noqa: B008
+        if seconds:
+            os.kill(driver, signal.SIGINT)
+            time.sleep(seconds)
+
+    with pytest.raises(KeyboardInterrupt):
+        sv.programs.sweep(step, {"seconds": [0, 1000]}, world_size=2)
+    assert sv.programs.sweep(step, {"seconds": [0]}, world_size=2).summary["fits"].all()

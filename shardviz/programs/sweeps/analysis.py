@@ -1,8 +1,6 @@
 """`sweep`: trace a program in each of many settings, and estimate each."""
 
-import contextlib
 import inspect
-import io
 import itertools
 import math
 import os
@@ -13,17 +11,16 @@ from typing import Any
 
 from shardviz.checks import whole
 from shardviz.comm.hardware import Hardware
-from shardviz.errors import InputError, RankError, unknown
+from shardviz.errors import InputError, unknown
 from shardviz.programs.analysis import MOST_RANKS, from_jax, trace, trace_script
 from shardviz.programs.report.program_report import ProgramReport
+from shardviz.programs.sweeps.outcomes import Analyze, outcomes_of
 from shardviz.programs.sweeps.report import COLUMNS, Setting, Sweep
 from shardviz.report import PathLike
-from shardviz.text import counted, shorten
+from shardviz.text import shorten
 
 MOST_SETTINGS = 128
 WORLD_SIZE, MESH = "world_size", "mesh"
-
-_Analyze = Callable[[Setting], ProgramReport]
 
 
 def sweep(
@@ -50,8 +47,6 @@ def sweep(
     for a JAX function "mesh". `args` come first in every setting. Other keywords go to
     `trace_script`, `trace` or `from_jax`. A setting that fails is a row with its `reason`.
     """
-    from shardviz.runtime import set_progress, working
-
     hardware, settings = Hardware(hardware), _settings(options)
     names = list(dict.fromkeys(name for setting in settings for name in setting))
     if is_jax := _is_jax(program, args):
@@ -64,17 +59,7 @@ def sweep(
             whole(WORLD_SIZE, setting.get(WORLD_SIZE, world_size), most=MOST_RANKS, fix=fix)
         make = _of_function if callable(program) else _of_script
         analyze = make(program, names, args, {WORLD_SIZE: world_size, **how})
-    outcomes: list[ProgramReport | str] = []
-    with working(f"Tracing {counted(len(settings), 'setting')}"):
-        for setting in settings:
-            with contextlib.redirect_stdout(io.StringIO()) as printed:
-                try:
-                    outcomes.append(analyze(setting))
-                except Exception as error:  # JAX runs the function here, which may raise anything
-                    if not is_jax and not isinstance(error, InputError | RankError):
-                        raise
-                    outcomes.append(_reason(error, printed.getvalue()))
-            set_progress(len(outcomes) / len(settings))
+    outcomes = outcomes_of(analyze, settings, is_jax=is_jax)
     return Sweep._of(settings, outcomes, hardware)
 
 
@@ -110,7 +95,7 @@ def _is_jax(program: Any, args: Any) -> bool:
     return hasattr(program, "lower") or any(arrays)
 
 
-def _of_script(path: Any, names: list[str], args: Any, how: dict[str, Any]) -> _Analyze:
+def _of_script(path: Any, names: list[str], args: Any, how: dict[str, Any]) -> Analyze:
     from shardviz.programs.on_rank.script import Script
 
     _check_keywords(trace_script, how, "argument of sweep")
@@ -147,7 +132,7 @@ def _in_world(how: dict[str, Any], setting: Setting) -> dict[str, Any]:
     return how | {WORLD_SIZE: setting.get(WORLD_SIZE, how[WORLD_SIZE])}
 
 
-def _of_function(fn: Any, names: list[str], args: Any, how: dict[str, Any]) -> _Analyze:
+def _of_function(fn: Any, names: list[str], args: Any, how: dict[str, Any]) -> Analyze:
     _check_keywords(trace, how, "argument of sweep")
     own = _own_keywords(fn, names, args, WORLD_SIZE)
 
@@ -158,7 +143,7 @@ def _of_function(fn: Any, names: list[str], args: Any, how: dict[str, Any]) -> _
     return analyze
 
 
-def _of_jax(fn: Any, names: list[str], args: Any, how: dict[str, Any]) -> _Analyze:
+def _of_jax(fn: Any, names: list[str], args: Any, how: dict[str, Any]) -> Analyze:
     _check_keywords(from_jax, how, "argument of sweep")
     own = [name for name in _own_keywords(fn, names, args, MESH) if name != MESH]
 
@@ -186,11 +171,3 @@ def _check_keywords(fn: Any, names: Iterable[str], what: str) -> None:
     if not any(one.kind == one.VAR_KEYWORD for one in parameters.values()):
         for name in set(names) - parameters.keys():
             raise unknown(what, name, parameters)
-
-
-def _reason(error: Exception, printed: str) -> str:
-    reason = next((line for line in str(error).splitlines() if line.strip()), "")
-    if "See its output" in reason and printed.strip():
-        reason = reason.replace("See its output.", printed.strip().splitlines()[-1])
-    is_ours = isinstance(error, InputError | RankError)
-    return shorten(reason if is_ours else f"{type(error).__name__}: {reason}", 400)

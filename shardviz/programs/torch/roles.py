@@ -33,8 +33,17 @@ def outline(entry: CallEntry) -> tuple[Any, ...]:
     return entry.call.kind, entry.site, entry.axes, entry.group_size, entry.step, moved
 
 
-def assign_roles(size: int, trace: Trace) -> tuple[dict[int, Sequence[int]], Sequence[int]]:
-    """The ranks that each role's first rank stands for, and those that are only guessed at."""
+def assign_roles(
+    size: int, trace: Trace, *, is_uniform: bool = False
+) -> tuple[dict[int, Sequence[int]], Sequence[int]]:
+    """The ranks that each role's first rank stands for, and those that are only guessed at.
+
+    In a world that `is_uniform`, rank 0 stands for all, unless it exchanges messages.
+    """
+    if is_uniform and len(journals := trace([0])) == 1:
+        kinds = {one.call.kind for one in only(CallEntry, journals[0])}
+        if not kinds & {Kind.SEND, Kind.RECV} and not only(ErrorEntry, journals[0]):
+            return {0: range(size)}, ()
     search = _RoleSearch(size, trace)
     if search.has_failed:
         return {rank: [rank] for rank in search.journals}, ()

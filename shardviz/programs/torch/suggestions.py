@@ -72,7 +72,8 @@ def suggestions_of(
 
 
 def _names(saving: Saving) -> str:
-    return listed((shorten(one, 60) for one in folded(saving.names)), 3)
+    names = folded(saving.names) if len(saving.names) > 3 else saving.names
+    return listed((shorten(one, 60) for one in names), 3)
 
 
 def _where(saving: Saving) -> str:

@@ -43,6 +43,7 @@ class SimulatedRun:
     size: int
     allocate: bool
     environment: dict[str, str]
+    is_uniform: bool = False  # known to have one role
 
 
 class _Pass:
@@ -100,7 +101,7 @@ def simulate(run: SimulatedRun) -> TracedWorld:
     scratch = tempfile.mkdtemp(prefix="shardviz-trace-")
     try:
         first = _Pass(run, scratch, None)
-        ranks_of, unsure = assign_roles(run.size, first.trace)
+        ranks_of, unsure = assign_roles(run.size, first.trace, is_uniform=run.is_uniform)
         traced = dict(sorted(first.journals.items()))
         has_failed = any(only(ErrorEntry, one) for one in traced.values())
         deciding = [] if has_failed else list(_deciding(run, scratch, traced, list(ranks_of)))
