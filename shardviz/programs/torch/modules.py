@@ -85,7 +85,7 @@ class ModuleTracker:
 
     def _owner(self, module: nn.Module) -> nn.Module:
         """The outermost module that holds this one and is running a method, such as `generate`."""
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = sys._getframe(1)  # its own `f_locals` would make a cycle
         owner = module
         while frame is not None:
             code = frame.f_code
