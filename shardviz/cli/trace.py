@@ -81,6 +81,6 @@ def command(
         report = sv.programs.trace_script(script, args, **options.stated(given))
     is_whole = not report.facts.stopped
     if suggest and is_whole:
-        for suggestion in report.suggest(hardware or "h100") or ["There is nothing to suggest."]:
-            say(f"{suggestion}\n", err=output.as_json)
+        found = "\n\n".join(map(str, report.suggest(hardware or "h100")))
+        say(f"{found or 'There is nothing to suggest.'}\n", err=output.as_json)
     output.deliver([report, report.estimate(hardware)] if hardware and is_whole else [report])

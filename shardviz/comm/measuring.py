@@ -141,10 +141,13 @@ def _collective(
     import torch.distributed as dist
 
     whole, other = room[: piece * size].zero_(), room[-piece * size :]
+    # The older names warn from torch 2.13 on.
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
     calls: dict[str, tuple[Any, ...]] = {
         Kind.ALL_REDUCE: (dist.all_reduce, whole),
-        Kind.ALL_GATHER: (dist.all_gather_into_tensor, other, whole[:piece]),
-        Kind.REDUCE_SCATTER: (dist.reduce_scatter_tensor, other[:piece], whole),
+        Kind.ALL_GATHER: (gather, other, whole[:piece]),
+        Kind.REDUCE_SCATTER: (scatter, other[:piece], whole),
         Kind.ALL_TO_ALL: (dist.all_to_all_single, other, whole),
     }
     function, *tensors = calls[kind]

@@ -1,6 +1,8 @@
 import os
+import re
 import signal
 import time
+from base64 import b64decode
 from functools import partial
 
 import pytest
@@ -60,12 +62,17 @@ def test_a_setting_opens_as_its_own_estimate_also_when_saved(swept, tmp_path):
     assert swept.rerun(hardware="b200").summary["fits"].sum() == 3
 
 
+def test_the_card_draws_the_capacity_on_every_bar_of_memory(swept):
+    images = [b64decode(one) for one in re.findall(r'base64,([^"]*)', swept._repr_html_())]
+    assert sum(b'stroke-dasharray="4 1"' in one for one in images) == 3
+
+
 def test_the_view_keeps_its_setting_and_its_own_hardware(swept):
     own = sv.Hardware(memory_bytes=96e9)
     board = sv.programs.Sweep._of(*swept._invocation.make.args, own).widget()
     pane = board._panes[0]
     pane.fields["setting"].input.value = "--batch 16777216, no --half"
-    for hardware, verdict in (("b200", "It fits in"), (str(own), "It does not fit")):
+    for hardware, verdict in (("b200", "It fits in"), ("h100, changed", "It does not fit")):
         pane.fields["hardware"].input.value = hardware
         assert "With --batch 16777216" in pane.canvas.blocks and verdict in pane.canvas.blocks
     pane.fields["setting"].input.value = "--batch 1, no --half"

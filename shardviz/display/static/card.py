@@ -141,7 +141,8 @@ def _tick(value: float, unit: str) -> str:
 
 def _rows(panel: Panel) -> Markup:
     """Level bars, a table row each, so that their names and values stay real text."""
-    longest = _tallest(panel)
+    guides = [(m.x, m.colour) for m in panel.marks if isinstance(m, Guide) and m.x is not None]
+    longest = max([_tallest(panel), *(1.005 * x for x, _ in guides)])
     pieces: dict[float, list[Markup]] = {}
     written: dict[float, str] = {}
     for index, (bars, base) in enumerate(stacked(panel.marks)):
@@ -151,6 +152,13 @@ def _rows(panel: Panel) -> Markup:
             box = svg.element("rect", x=left, width=width, height=14, fill=fill)
             pieces.setdefault(at, []).extend([definition, box])
             written[at] = amount(low + value, panel.x.unit) if bars.text is None else bars.text[row]
+    for x, colour in guides:
+        place = svg.percent(x / longest)
+        ends = {"x1": place, "x2": place, "y2": 14, "stroke_width": 2}
+        under = svg.element("line", stroke="white", **ends)  # a bar may have its colour
+        line = svg.element("line", stroke=colour, stroke_dasharray="4 1", **ends)
+        for parts in pieces.values():
+            parts += [under, line]
     names = dict(panel.y.ticks or {})
     cell = "padding:2px 8px 2px 0;max-width:none;border:none"
     rows = [

@@ -144,7 +144,7 @@ class SavingsObserver(Observer):
                 has_fsdp1 = any(hasattr(one, "_is_flat_param") for one in whole)
                 if size >= LARGE_MODEL and moved >= trained * (ways - 1) and not has_fsdp1:
                     is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
-                    inner = model.module if is_wrapped else model
+                    inner: Any = model.module if is_wrapped else model
                     yield s.Saving(
                         s.REPLICATED,
                         _saved(whole, ways),

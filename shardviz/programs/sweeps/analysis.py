@@ -64,6 +64,7 @@ def sweep(
 
 
 def _settings(options: Any) -> list[Setting]:
+    settings: list[Setting]
     example = 'such as {"--tp": [1, 2, 8]}'
     if isinstance(options, Mapping):
         for name, values in options.items():
@@ -151,7 +152,8 @@ def _of_jax(fn: Any, names: list[str], args: Any, how: dict[str, Any]) -> Analyz
         keywords = {name: setting[name] for name in own if name in setting}
         given = how | {MESH: setting.get(MESH, how.get(MESH))}
         if hasattr(fn, "lower"):  # it says itself which are static
-            return from_jax(fn, *args, **given | {"kwargs": (how.get("kwargs") or {}) | keywords})
+            given["kwargs"] = (how.get("kwargs") or {}) | keywords
+            return from_jax(fn, *args, **given)
         return from_jax(partial(fn, **keywords) if keywords else fn, *args, **given)
 
     return analyze

@@ -32,7 +32,8 @@ class _SettingOutput(io.TextIOBase):
 
 def outcomes_of(analyze: Analyze, settings: Sequence[Setting], *, is_jax: bool) -> list[Outcome]:
     def outcome_of(setting: Setting) -> Outcome:
-        _printed.set(printed := [])
+        printed: list[str] = []
+        _printed.set(printed)
         try:
             return analyze(setting)
         except Exception as error:  # JAX runs the function here, which may raise anything
@@ -42,7 +43,7 @@ def outcomes_of(analyze: Analyze, settings: Sequence[Setting], *, is_jax: bool) 
 
     outcomes: list[Outcome] = []
     title = f"Tracing {counted(len(settings), 'setting')}"
-    with working(title), contextlib.redirect_stdout(_SettingOutput()):  # type: ignore[type-var]
+    with working(title), contextlib.redirect_stdout(_SettingOutput()):
         for outcome in _in_order(outcome_of, settings, may_be_uniform=not is_jax):
             outcomes.append(outcome)
             set_progress(len(outcomes) / len(settings))
@@ -98,6 +99,6 @@ def _side_by_side(
 def _reason(error: Exception, printed: str) -> str:
     reason = next((line for line in str(error).splitlines() if line.strip()), "")
     if "See its output" in reason and printed.strip():
-        reason = reason.replace("See its output.", printed.strip().splitlines()[-1])
+        reason = printed.strip().splitlines()[-1].removeprefix("[rank 0] ")
     is_ours = isinstance(error, InputError | RankError)
     return shorten(reason if is_ours else f"{type(error).__name__}: {reason}", 400)

@@ -33,7 +33,7 @@ from shardviz.text import byte_size, duration, name_ranks, shorten
 
 MOST_ROWS, MOST_STAGES = 8, 16
 CATEGORY_COLOURS = dict(zip(CATEGORIES, palette.SERIES, strict=False))
-LEFT_OUT = "It leaves out fusion by a compiler, network congestion and the host's overhead."
+LEFT_OUT = "Not counted: fusion by a compiler, network congestion and the host's overhead."
 _PARTS = {
     "compute_seconds": ("compute", palette.BLUE),
     "exposed_seconds": ("exposed communication", palette.ALERT),
@@ -46,9 +46,15 @@ class HardwareChoice:
 
     def __init__(self, chosen: Hardware, own: Hardware | None) -> None:
         every = [*map(Hardware, PRESETS), *filter(None, [own, chosen])]
-        self._options = {shorten(str(one), 48): one for one in every}
+        self._options = {self._label(one): one for one in every}
         names = {name: name for name in self._options}
-        self.control = Choice("hardware", "hardware", shorten(str(chosen), 48), names, reruns=True)
+        self.control = Choice("hardware", "hardware", self._label(chosen), names, reruns=True)
+
+    @staticmethod
+    def _label(hardware: Hardware) -> str:
+        """The line under the headline names the changes."""
+        is_changed = str(hardware) != hardware.name
+        return shorten(hardware.name, 36) + ", changed" * is_changed
 
     def changes(self, edits: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"hardware": self._options[edits["hardware"]]}

@@ -24,7 +24,7 @@ from shardviz.display import (
 from shardviz.display.charts import name_axis
 from shardviz.programs.sweeps.report import Sweep
 from shardviz.programs.view.estimate_view import LEFT_OUT, EstimateView, HardwareChoice
-from shardviz.text import byte_size, duration, shorten
+from shardviz.text import byte_size, counted, duration, shorten
 
 MOST_ROWS, MOST_BARS = 16, 12
 _FITS = {True: ("fits", palette.BLUE), False: ("does not fit", palette.ALERT)}
@@ -53,7 +53,8 @@ class SweepView(View[Sweep]):
 
     def blocks(self, state: State) -> Sequence[Block]:
         row = self._keys.index(state["setting"])
-        overview = [*([self._scatter(row)] if len(self._traced) else []), self._table(row)]
+        overview: list[Block] = [self._scatter(row)] if len(self._traced) else []
+        overview.append(self._table(row))
         if row not in self._traced.index:
             reason = self.report.summary["reason"][row]
             return [*overview, Section(f"{self._labels[row]} failed", reason, wide=True)]
@@ -78,7 +79,7 @@ class SweepView(View[Sweep]):
     @cached_property
     def _capacity(self) -> list[Mark]:
         capacity = self.report.hardware.memory_bytes
-        guide = Guide(x=capacity, name=f"capacity {byte_size(capacity)}", colour=palette.ALERT)
+        guide = Guide(x=capacity, name=f"capacity {byte_size(capacity)}")
         return [guide] if self._traced["reserved_bytes"].max() > capacity / 5 else []
 
     def _scatter(self, opened: int) -> Panel:
@@ -100,7 +101,8 @@ class SweepView(View[Sweep]):
         if opened in traced.index:
             ring = {"colour": palette.INK, "size": 20, "symbol": "circle-open"}
             marks.append(points(traced.loc[[opened]], name="open below", **ring))
-        widest = max(traced["reserved_bytes"].max(), *(one.x for one in self._capacity), 1)  # type: ignore[union-attr]
+        capacity = self.report.hardware.memory_bytes if self._capacity else 1
+        widest = max(traced["reserved_bytes"].max(), capacity)
         return Panel(
             "Step time against memory",
             [*marks, *self._capacity],
@@ -146,7 +148,7 @@ class SweepView(View[Sweep]):
             if len(part := shown[shown["fits"] == fits])
         ]
         left_out = len(self._labels) - len(shown)
-        note = f"{left_out} more are in `summary`." if left_out else ""
+        note = f"The summary has {counted(left_out, 'more setting')}." if left_out else ""
         return Panel(
             title,
             marks + (self._capacity if x.unit == "bytes" else []),
