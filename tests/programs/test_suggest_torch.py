@@ -119,6 +119,14 @@ def test_traffic_falls_by_what_is_promised(kind, place, setting):
     assert kind not in [one.kind for one in after.suggest()]
 
 
+def test_savings_that_overlap_are_not_added_up():
+    report = traced(plan=styles(ROWS, COLUMNS), options="options = {'use_reentrant': False}")
+    assert {one.kind for one in report.suggest()} == {"swapped-styles", "repeated-collectives"}
+    share = suggested(report, "swapped-styles").saved_bytes / report.moved_bytes
+    (finding,) = (one for one in report.findings if one.code == "avoidable-traffic")
+    assert finding.message.startswith(f"At least {share:.0%} of the traffic")
+
+
 def test_a_sharded_input_is_gathered_once():
     plan = styles("ColwiseParallel(input_layouts=SPLIT)", "RowwiseParallel(output_layouts=SPLIT)")
     before = traced(plan=plan)

@@ -119,13 +119,16 @@ def _uneven_heads(program: Program) -> Iterator[Finding]:
 def _avoidable_traffic(program: Program, ranks: int) -> Iterator[Finding]:
     found = [one for one in program.suggestions if one.saves == "traffic"]
     step = (one for one in program.collectives if one.phase != "setup")
-    if (saved := sum(one.saved_bytes for one in found)) >= COSTLY:
-        moved = sum((one.moved_bytes or 0) * one.count for one in step)
+    moved = sum((one.moved_bytes or 0) * one.count for one in step)
+    # What a checkpoint repeats may be what another suggestion saves, so the two do not add up.
+    repeated = sum(one.saved_bytes for one in found if one.kind == "repeated-collectives")
+    saved = max(repeated, sum(one.saved_bytes for one in found) - repeated)
+    if saved >= max(COSTLY, moved / 10):
         kinds = listed(dict.fromkeys(one.kind for one in found))
         yield Finding(
             "avoidable-traffic",
-            "warning" if saved >= moved / 10 else "info",
-            f"Up to {min(saved / moved, 1):.0%} of the traffic, {byte_size(saved / ranks)} per "
+            "warning",
+            f"At least {saved / moved:.0%} of the traffic, {byte_size(saved / ranks)} per "
             f"rank, can be avoided ({kinds}). suggest() has the lines to write.",
         )
 

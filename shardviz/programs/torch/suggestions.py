@@ -1,5 +1,6 @@
 """What a PyTorch program could do without, as suggestions with the lines to write."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -159,10 +160,10 @@ def _unsplit(saving: Saving, mesh: Mapping[str, int]) -> list[str]:
 def _replicated(saving: Saving, mesh: Mapping[str, int]) -> list[str]:
     title, ways, is_ddp = saving.variant
     code, option = ["from torch.distributed.fsdp import fully_shard"], ", mesh=shards"
-    if saving.axis in mesh and len(mesh) > 1:
-        option = f", mesh=mesh[{saving.axis!r}]"
-    elif [*mesh.values()] == [ways]:
+    if ways == math.prod(mesh.values()):
         option = ""
+    elif saving.axis in mesh:
+        option = f", mesh=mesh[{saving.axis!r}]"
     else:
         code.append("shards = torch.distributed.DeviceMesh.from_group(group, 'cuda')")
     for blocks in saving.lines:
