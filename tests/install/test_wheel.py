@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from tests.install.shell import assert_demo_ran, run
+from tests.install.shell import assert_demo_ran, assert_it_traces, run
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def test_it_holds_the_whole_package_and_nothing_else(wheel, repository):
     assert "shardviz/py.typed" in shipped
 
 
-def test_the_demo_runs_from_a_read_only_install_with_a_read_only_home(wheel, tmp_path):
+def test_the_demo_and_a_trace_run_from_a_read_only_install_with_a_read_only_home(wheel, tmp_path):
     locked, work = tmp_path / "locked", tmp_path / "work"
     work.mkdir()
     with zipfile.ZipFile(wheel) as archive:
@@ -38,6 +38,7 @@ def test_the_demo_runs_from_a_read_only_install_with_a_read_only_home(wheel, tmp
         where = run(*python, "-c", "import shardviz; print(shardviz.__file__)", cwd=work, **places)
         assert where.startswith(str(locked))
         assert_demo_ran(run(*python, "-m", "shardviz", "demo", cwd=work, **places), work)
+        assert_it_traces(*python, "-m", "shardviz", cwd=work, **places)
     finally:
         run("chmod", "-R", "u+w", locked, cwd=work)
     assert set(locked.rglob("*")) == before
