@@ -95,6 +95,22 @@ def test_choosing_a_programs_line_opens_its_op(board):
     assert len(tables) == len(lines) == 2
 
 
+@pytest.mark.parametrize(
+    ("tab", "words"),
+    [
+        ("Partition", "4,096 ranks"),
+        ("Estimate", HOSTILE[2][:7]),
+        ("Sweep", HOSTILE[2][:7]),
+        ("Hang", HOSTILE[1][:7]),
+        ("Profile", HOSTILE[0][:7]),
+    ],
+)
+def test_a_tab_fits_and_keeps_names_as_text(board, tab, words):
+    open_tab(board, tab)
+    expect(board.locator(".sv-block:visible svg").first).to_be_visible()
+    expect(board).to_contain_text(words, use_inner_text=True)
+
+
 def test_the_cluster_lists_its_ranks(board):
     open_tab(board, "Cluster")
     expect(board.locator(".sv-canvas:visible").get_by_text("ready")).to_have_count(2)
@@ -104,3 +120,6 @@ def test_the_rank_page_joins_them(board):
     enter(board, "rank", 1)
     open_tab(board, "This rank")
     expect(block(board, "On rank 1")).to_be_visible()
+    tabs = board.locator(".sv-top").get_by_role("button").all_inner_texts()
+    for title in tabs[:-1]:
+        expect(block(board, title.strip())).to_be_visible()
