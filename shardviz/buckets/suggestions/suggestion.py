@@ -176,14 +176,14 @@ class Suggestions(list[Suggestion]):
         if not self:
             return markup.faint(self._NONE)
         rows = list(self._rows())
-        # A plan's list has more columns, and no room for titles.
-        titled = [] if self[0]._plan else ["fix"]
-        cells = (
-            [markup.code(one.name), *[one._title] * len(titled), *list(row.values())[1:]]
-            for one, row in zip(self, rows, strict=True)
-        )
-        header = ("name", *titled, *list(rows[0])[1:])
-        right = range(2 + len(titled), len(header) - 2)
+
+        def named(one: Suggestion) -> Any:
+            title = markup.styled("div", "", markup.faint(one._title))
+            return markup.code(one.name) + ("" if one._plan else title)  # a plan's title is long
+
+        cells = ([named(one), *list(row.values())[1:]] for one, row in zip(self, rows, strict=True))
+        header = list(rows[0])
+        right = range(2, len(header) - 2)
         return markup.table(header, cells, most=len(rows), right=right, chosen=chosen)
 
     def __repr__(self) -> str:
