@@ -143,20 +143,24 @@ def _rows(panel: Panel) -> Markup:
     """Level bars, a table row each, so that their names and values stay real text."""
     guides = [(m.x, m.colour) for m in panel.marks if isinstance(m, Guide) and m.x is not None]
     longest = max([_tallest(panel), *(1.005 * x for x, _ in guides)])
+    margin = 4 if guides else 0  # by which a guide stands out of a bar
+    height = 14 + 2 * margin
     pieces: dict[float, list[Markup]] = {}
     written: dict[float, str] = {}
     for index, (bars, base) in enumerate(stacked(panel.marks)):
         definition, fill = svg.fill(f"p{index}", bars.colour, pattern_of(bars, panel))
         for row, (at, low, value) in enumerate(zip(bars.at, base, bars.values, strict=True)):
             left, width = svg.percent(low / longest), svg.percent(value / longest)
-            box = svg.element("rect", x=left, width=width, height=14, fill=fill)
+            box = svg.element("rect", x=left, y=margin, width=width, height=14, fill=fill)
             pieces.setdefault(at, []).extend([definition, box])
             written[at] = amount(low + value, panel.x.unit) if bars.text is None else bars.text[row]
     for x, colour in guides:
         place = svg.percent(x / longest)
-        ends = {"x1": place, "x2": place, "y2": 14, "stroke_width": 2}
-        under = svg.element("line", stroke="white", **ends)  # a bar may have its colour
-        line = svg.element("line", stroke=colour, stroke_dasharray="4 1", **ends)
+        ends = {"x1": place, "x2": place, "y2": height}
+        under = svg.element(
+            "line", stroke="white", stroke_width=5, **ends
+        )  # a bar may have its colour
+        line = svg.element("line", stroke=colour, stroke_width=3, stroke_dasharray="4 1", **ends)
         for parts in pieces.values():
             parts += [under, line]
     names = dict(panel.y.ticks or {})
@@ -166,7 +170,7 @@ def _rows(panel: Panel) -> Markup:
             "tr",
             "background:transparent",
             markup.styled("td", f"{cell};text-align:right", shorten(names.pop(round(at), ""), 60)),
-            markup.styled("td", f"{cell};width:55%", svg.image(pieces[at], height=14)),
+            markup.styled("td", f"{cell};width:55%", svg.image(pieces[at], height=height)),
             markup.styled("td", f"{cell};text-align:left;white-space:nowrap", written[at]),
         )
         for at in sorted(pieces)

@@ -79,7 +79,7 @@ class SweepView(View[Sweep]):
     @cached_property
     def _capacity(self) -> list[Mark]:
         capacity = self.report.hardware.memory_bytes
-        guide = Guide(x=capacity, name=f"capacity {byte_size(capacity)}")
+        guide = Guide(x=capacity, name=f"capacity {byte_size(capacity)}", colour=palette.ALERT)
         return [guide] if self._traced["reserved_bytes"].max() > capacity / 5 else []
 
     def _scatter(self, opened: int) -> Panel:
