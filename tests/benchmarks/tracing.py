@@ -1,9 +1,33 @@
-"""Tracing PyTorch: a large world in one process, and what recording costs on real ranks."""
+"""Tracing PyTorch: a script in simulated worlds, and what recording costs on real ranks."""
 
 import time
+from pathlib import Path
 
 import shardviz as sv
 from tests.benchmarks.harness import Figure, case, peak_memory, race
+
+SCRIPT = Path(__file__).parents[2] / "nbs/train.py"
+
+
+@case()
+def script(scale):
+    layers = round(32 * scale)
+
+    def timed(size):
+        args = ["--layers", layers, "--global-batch", 2 * size, "--checkpoint", "selective"]
+        start = time.perf_counter()
+        report = sv.programs.trace_script(SCRIPT, args, world_size=size)
+        seconds = time.perf_counter() - start
+        assert (report.collectives["kind"] == "reduce_scatter").sum() == layers + 1
+        return seconds
+
+    sv.Cluster(1).close()  # the template, which every analysis shares
+    name = f"trace_script, Llama 3 8B with {layers} layers"
+    first = timed(128)
+    note = f"three steps; {first:.1f} s the first time, with the tracer's imports"
+    yield Figure(f"{name} on 128 ranks", timed(128), under=10, note=note)
+    few, many = map(min, zip(*[(timed(8), timed(4096)) for _ in range(2)], strict=True))
+    yield Figure(f"{name} on 4,096 ranks", many, peer="8 ranks", peer_value=few, at_least=1 / 1.5)
 
 
 @case()
@@ -46,5 +70,6 @@ def real_ranks(scale):
         "CommDebugMode",
         lambda: counted_by_torch(step),
         equal=lambda ours, theirs: ours == theirs,
+        at_least=1 / 1.5,
         repeats=3,
     )

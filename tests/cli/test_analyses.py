@@ -178,3 +178,12 @@ def test_demo(shardviz):
     assert printed.count("Measured on 4 gloo ranks") == 3
     page = Path("shardviz-demo.html").read_text("utf-8")
     assert reports[2].headline in page and "<script src=" not in page
+
+
+@pytest.mark.parametrize("how", ["--world-size 4 train.py", "--ranks 4 -m train"])
+def test_trace_leaves_the_script_its_own_options_and_keeps_its_prints_apart(shardviz, how):
+    code = "import sys, torch\nprint('hi')\ntorch.distributed.all_reduce(torch.ones(len(sys.argv)))"
+    Path("train.py").write_text(code)
+    result = shardviz(f"trace --json {how} --world-size -m")
+    (row,) = json.loads(result.stdout)["frames"]["collectives"]
+    assert (row["moved_bytes"], row["line"]) == (6 * 3 * 4, 3) and "hi" in result.stderr

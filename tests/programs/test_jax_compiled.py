@@ -67,3 +67,16 @@ def test_a_mesh_too_large_to_compile_is_refused():
     mesh = auto_mesh((4096,), ("x",))
     with pytest.raises(sv.InputError, match="past the limit of 2,048"):
         analyze(jnp.sum, array((4096,), "x", mesh=mesh), compiled=True)
+
+
+def test_the_headline_and_a_warning_say_what_only_xla_moves():
+    def grouped(x, w):
+        y = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=3)
+        return jax.lax.with_sharding_constraint(y, P("batch"))
+
+    mesh = auto_mesh((4,), ("batch",))
+    images, filters = array((8, 6, 5, 5), "batch", mesh=mesh), array((6, 2, 3, 3), mesh=mesh)
+    report = analyze(grouped, images, filters, compiled=True)
+    assert report.moved_bytes == 0 and report.compiled["xla_bytes"].sum() == 3 * 8 * 6 * 5 * 5 * 4
+    assert report.headline.endswith("compiled by XLA for the CPU, it moves 3.6 kB per rank")
+    assert (report.findings[0].code, report.findings[0].severity) == ("xla-moves-more", "warning")

@@ -12,7 +12,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, ones
 
 import shardviz as sv
@@ -120,6 +119,8 @@ def gpus_own_collectives():
     x = torch.ones(2, device="cuda")
     dist.all_reduce(x, dist.ReduceOp.PREMUL_SUM(0.5))
     assert dist.get_backend() == "fake" or x.tolist() == [2, 2]
+    dist.reduce_scatter_single(x, torch.ones(8), dist.ReduceOp.PREMUL_SUM(0.25))
+    assert dist.get_backend() == "fake" or x.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def gpus_own_collectives():
         (objects, {"all_gather", "broadcast", "scatter", "all_reduce"}),
         (a_group_without_the_first_or_last_rank, {"all_reduce"}),
         (context_parallel, {"all_gather", "all_to_all"}),
-        (gpus_own_collectives, {"all_to_all", "all_reduce"}),
+        (gpus_own_collectives, {"all_to_all", "all_reduce", "reduce_scatter"}),
     ],
 )
 def test_other_programs(step, kinds):
@@ -151,11 +152,30 @@ def test_a_parallel_loss_moves_one_number_for_each_token():
     assert set(rows["moved_bytes"]) == {2 * 3 * 6 * 4}
 
 
+def test_context_parallel_flex_attention():
+    def step():
+        from torch.distributed.tensor.experimental._context_parallel import flex_cp_allgather
+        from torch.nn.attention import flex_attention as flex
+
+        x = torch.randn(1, 2, 8, 16, device="cuda", requires_grad=True)
+        k, v = flex_cp_allgather(x * 2, x * 3, 2, dist.group.WORLD.group_name)
+        mask = flex.create_block_mask(lambda b, h, q, kv: q >= kv, 1, 1, 8, 32, device="cuda")
+        result = torch.compile(flex.flex_attention)(x, k, v, block_mask=mask)
+        result.sum().backward()
+        if dist.get_backend() != "fake":
+            expected = F.scaled_dot_product_attention(x, k, v, is_causal=True)
+            torch.testing.assert_close(result, expected)
+
+    for world in ({"ranks": 4}, {"world_size": 4}):
+        rows = sv.programs.trace(step, **world).collectives.sort_values("order")
+        assert list(rows["kind"]) == ["all_gather"] * 2 + ["reduce_scatter"] * 2
+        assert set(rows["moved_bytes"]) == {4 * 3 * 2 * 8 * 16 * 4}
+
+
 def hugging_face(kind):
     import transformers
-    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
-    mesh = init_device_mesh("cuda", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
+    torch.cuda.set_device(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256, "use_cache": False}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 4, "num_hidden_layers": 2}
     if kind == "experts":
@@ -165,10 +185,9 @@ def hugging_face(kind):
     else:
         config = transformers.LlamaConfig(**sizes)
     model = transformers.AutoModelForCausalLM.from_config(config).to("cuda")
-    plan = model._ep_plan if kind == "experts" else model.tp_plan
-    apply_tensor_parallelism(model, mesh["tp"], model._expand_parallel_plan(plan))
-    for module in [*model.model.layers, model]:
-        fully_shard(module, mesh=mesh["dp"])
+    ways = {"tp_size": 2, "fsdp_size": 2, "ep_size": 4 if kind == "experts" else 1}
+    plans, _, meshes = model.prepare_distribute_model(ways)
+    model = model.maybe_distribute_model(model, plans, meshes)
     ids = torch.randint(256, (1, 16), device="cuda")
     model(input_ids=ids, labels=ids).loss.backward()
 
@@ -181,6 +200,13 @@ def test_a_hugging_face_model_counts_live_parameters_only():
 
 def test_a_hugging_face_model_with_expert_parallelism():
     require("transformers")
-    report = agreed(hugging_face, "experts")
-    rows = report.collectives
-    assert any("experts" in name for name in rows["module"][rows["axes"].map(["tp"].__eq__)])
+    real = sv.programs.trace(hugging_face, "experts", ranks=4)
+    simulated = real.rerun(ranks=None, world_size=4)
+    ours, theirs = (one.collectives.set_index("order").sort_index() for one in (simulated, real))
+    assert ours[["kind", "module", "phase"]].equals(theirs[["kind", "module", "phase"]])
+    assert simulated.memory.equals(real.memory)
+    assert [one.code for one in simulated.findings if one.severity != "info"] == []
+    # A real router is skewed. Balanced, a rank sends off 3/4 of its 8 tokens, each to 2 experts.
+    is_routed = ours["note"] == "Routing is taken to be balanced."
+    assert ours["moved_bytes"][~is_routed].equals(theirs["moved_bytes"][~is_routed])
+    assert ours["bytes_per_rank"][is_routed].max() == 3 / 4 * 8 * 2 * 64 * 4

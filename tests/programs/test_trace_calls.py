@@ -3,6 +3,7 @@
 import glob
 import os
 import tempfile
+import threading
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed._functional_collectives as functional
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, ones
 
 import shardviz as sv
@@ -282,3 +284,60 @@ def test_inside_a_job_every_rank_gets_the_report():
 def test_bad_input(arguments, options, message):
     with pytest.raises(sv.InputError, match=message):
         sv.programs.trace(*arguments, **options)
+
+
+def test_a_grouped_fsdp_unit_names_every_module():
+    def step():
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        fully_shard([model[1], model[2]], mesh=tp())
+        fully_shard(model, mesh=tp())(torch.ones(1, 4)).sum().backward()
+
+    assert set(steps(step, columns=["module"])) == {("1, 2",), ("Sequential",)}
+
+
+def test_the_mesh_is_the_one_whose_axes_are_used():
+    def step():
+        world = init_device_mesh("cpu", (8,), mesh_dim_names=("world",))
+        world._unflatten(0, (4, 2), ("batch", "spare"))
+        mesh = world._unflatten(0, (2, 4), ("fsdp", "tp"))
+        dist.all_reduce(torch.ones(4), group=mesh["tp"].get_group())
+
+    report = sv.programs.trace(step, world_size=8)
+    assert report.mesh == {"fsdp": 2, "tp": 4}
+    assert list(report.collectives.groupby("axes")["moved_bytes"].sum()) == [2 * 2 * 3 * 16]
+
+
+def test_an_earlier_traces_mesh_is_not_reported():
+    def step(name):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=(name, "tp"))
+        ones(4, 4, device_mesh=mesh["tp"], placements=[Shard(0)]).exp().cumsum(0)
+
+    for name in ("dp", "pp"):
+        report = sv.programs.trace(step, name)
+        assert report.mesh == {name: 2, "tp": 2} and list(report.axes["axes"]) == ["tp"]
+
+
+def test_ddps_line_when_autograd_runs_on_a_thread_of_its_own():
+    class Nested(torch.autograd.Function):
+        """Past 60 nested passes, autograd goes on in another thread, as it does on a GPU."""
+
+        @staticmethod
+        def forward(ctx, x, inner):
+            ctx.inner = inner
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.inner()
+            return gradient, None
+
+    def step():
+        loss = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))(torch.ones(4)).sum()
+        threads = []
+        loss.register_hook(lambda _: threads.append(threading.get_ident()))
+        for _ in range(61):
+            loss = Nested.apply(torch.ones((), requires_grad=True), loss.backward)
+        loss.backward()
+        assert threads != [threading.get_ident()]
+
+    assert steps(step, columns=["kind", "code"]) == [("all_reduce", "loss.backward()")]

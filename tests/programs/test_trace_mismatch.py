@@ -6,6 +6,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 import shardviz as sv
 
@@ -119,3 +123,55 @@ def test_after_an_abort(cluster, tmp_path):
     assert "Rank 1 was killed by signal 6" in report.findings[0].message
     loaded = sv.load(report.save(tmp_path / "mismatched.shardviz"))
     assert "outside any collective" in loaded._repr_html_()
+
+
+def test_a_send_shorter_than_its_receive(cluster):
+    actions, _ = mismatched(cluster, lambda x: dist.send(x[:3], 1), lambda x: dist.recv(x, 0))
+    assert actions == {
+        "rank 0": "issued send of 12 bytes to 1",
+        "rank 1": "issued recv of 16 bytes from 0",
+    }
+
+
+def test_groups_that_only_their_members_create(cluster):
+    actions, report = mismatched(
+        cluster, lambda x: dist.new_group([0]), lambda x: dist.new_group([1])
+    )
+    assert list(actions.values()) == ["called new_group of rank 0", "called new_group of rank 1"]
+    assert "Every rank must create every group" in report.findings[0].message
+
+
+def test_fsdp_units_of_equal_size_in_another_order(cluster):
+    class Either(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.text, self.image = (fully_shard(nn.Linear(4, 4, bias=False)) for _ in range(2))
+
+        def forward(self, x):
+            if dist.get_rank():
+                return self.image(x)
+            return self.text(x)
+
+    parting = sv.programs.trace(lambda: fully_shard(Either())(torch.ones(4)), ranks=cluster).parting
+    assert [did.partition(" for ")[2].split()[0] for did in parting["did"]] == [
+        "text.weight",
+        "image.weight",
+    ]
+    assert list(parting["code"]) == ["return self.text(x)", "return self.image(x)"]
+
+
+def test_pieces_that_are_not_the_declared_shards(cluster):
+    def declared(widths):
+        piece, mesh = torch.ones(3, widths[dist.get_rank()]), init_device_mesh("cpu", (2,))
+        return DTensor.from_local(piece, mesh, [Shard(1)], shape=(3, 5), stride=(5, 1))
+
+    def codes(widths):
+        return [one.code for one in sv.axes.tiles(declared(widths)).findings]
+
+    assert not sv.programs.trace(declared, [3, 2], ranks=cluster).findings
+    assert list(sv.programs.trace(declared, [2, 3], ranks=cluster).parting["did"]) == [
+        "passed [3, 2] as its shard of [3, 5], which is [3, 3]",
+        "passed [3, 3] as its shard of [3, 5], which is [3, 2]",
+    ]
+    is_wrong = ["wrong-local-shape" in one for one in cluster.run(codes, [3, 1])]
+    assert is_wrong == [False, True]

@@ -1,11 +1,15 @@
 """The programs view, from the kernel's side."""
 
+import re
 from dataclasses import replace
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import shardviz as sv
 from shardviz.programs.model.lines import Line
+from shardviz.programs.model.names import folded
 from shardviz.programs.model.program import Collective, Edge, Op
 from tests.display.test_board import drawn
 from tests.programs.sample import MATMUL, PROGRAM, sample
@@ -102,4 +106,36 @@ def test_a_large_program_with_hostile_names_stays_small_and_says_what_is_left_ou
     card, board = report._repr_html_(), report.widget()
     assert len(card) < 60_000 and "Left out: 292 lines" in card
     assert "<script>" not in card + drawn(board) and len(drawn(board)) < 200_000
+    board.close()
+
+
+def test_only_the_guilty_modules_are_named():
+    names = [f"layers.{layer}.mlp.{weight}" for layer in (1, 3) for weight in ("w1", "w3")]
+    report = sample(collectives=[replace(PROGRAM.collectives[2], module=name) for name in names])
+    assert "layers.{1,3}.mlp.{w1,w3}" in report._repr_html_()
+
+
+def expanded(pattern):
+    if not (choice := re.search(r"\{(.*?)\}", pattern)):
+        return [pattern]
+    words = []
+    for word in choice[1].split(","):
+        first, _, last = word.partition("-")
+        words += map(str, range(int(first), int(last) + 1)) if last else [word]
+    return [name for word in words for name in expanded(pattern.replace(choice[0], word, 1))]
+
+
+@given(
+    st.sets(st.from_regex(r"(a|b1?)(\.(1?[0-9]|0[12]|w[1-5])){0,2}", fullmatch=True), max_size=40)
+)
+@example({f"layers.{n}" for n in range(0, 4000, 3)})
+def test_patterns_stand_for_the_names_and_no_others(names):
+    assert sorted(name for one in folded(names) for name in expanded(one)) == sorted(names)
+
+
+def test_an_op_shows_its_module_and_its_plans_suggestions():
+    report = sample(ops=[replace(one, module="blocks.7.mlp") for one in PROGRAM.ops])
+    board = report.widget()
+    assert "blocks.7.mlp" in drawn(board) and report.plan(2).suggest()
+    assert "Suggestions" in drawn(board)
     board.close()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardviz.programs.torch import internals
@@ -37,9 +38,26 @@ def as_on_gpus(patches: Patches, was_gpu_asked: Callable[[], bool]) -> None:
         return flash(query, key, value, dropout_p, is_causal, scale=options.get("scale"))[0]
 
     patches.wrap(torch.nn.functional, "scaled_dot_product_attention", attend)
+    is_simulated = dist.get_backend() == "fake"
+    internals.replace_flex_kernel(patches, _as_flash if is_simulated else internals.math_attention)
     kernels = patches.enter_context(internals.scoped_library("aten", "IMPL"))
     kernels.impl("_scaled_dot_product_flash_attention", _forward, "CPU")
     kernels.impl("_scaled_dot_product_flash_attention_backward", _backward, "CPU")
+
+
+def _as_flash(
+    query: Any, key: Any, value: Any, score_mod: Any, mask: Any, scale: float, *_: Any
+) -> tuple[Any, ...]:
+    """FlexAttention where values do not matter. Any mask is taken to be causal."""
+    is_masked = mask[-1] is not internals.flex_attention.noop_mask
+    width = value.shape[-1]  # flash attention has one for all three
+    query, key = (
+        one if one.shape[-1] == width else torch.nn.functional.pad(one, (0, width - one.shape[-1]))
+        for one in (query, key)
+    )
+    flash = aten._scaled_dot_product_flash_attention
+    result, sums, *_rest = flash(query, key, value, 0.0, is_masked, scale=scale)
+    return result, sums, sums
 
 
 def _forward(
@@ -57,13 +75,20 @@ def _forward(
     result, sums = attend(*map(_dense, (query, key, value)), 0.0, is_causal, scale=scale)
     state, unused = (query.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))
     lengths = query.shape[2], key.shape[2]
+    result = _laid_out(result, query)
     return result, sums.contiguous(), None, None, *lengths, state, unused, query.new_empty(0)
 
 
 def _backward(*args: Any, scale: float | None = None) -> Any:
     tensors, is_causal = args[:6], args[11]
     attend = aten._scaled_dot_product_flash_attention_for_cpu_backward
-    return attend(*map(_dense, tensors), 0.0, is_causal, scale=scale)
+    gradients = attend(*map(_dense, tensors), 0.0, is_causal, scale=scale)
+    return tuple(map(_laid_out, gradients, tensors[1:4]))
+
+
+def _laid_out(result: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+    """With the strides that a GPU gives it, which decide whether a later reshape copies."""
+    return torch.empty_like(given).copy_(result)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

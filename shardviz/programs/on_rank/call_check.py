@@ -57,8 +57,8 @@ class CallCheck:
     def _offer(self, group: Group, sequence: int, signature: str, where: str) -> str:
         """What another rank has posted, if that differs."""
         key, mine = self._key(group, sequence), f"{signature}\n{dist.get_rank()}\n{where}"
+        self._store.append(f"{key}/here", ".")  # unlike `add`, this waits for no answer
         posted = self._store.compare_set(key, "", mine).decode()
-        self._store.add(f"{key}/here", 1)
         if posted == mine:
             self.keys += [key, f"{key}/here"]
         theirs, rank, their_place = posted.split("\n", 2)
@@ -67,7 +67,7 @@ class CallCheck:
     def _stop(self, group: Group, sequence: int, mine: str, conflict: str) -> None:
         self.has_failed = True
         counter, deadline = f"{self._key(group, sequence)}/here", time.monotonic() + _TO_ARRIVE
-        while self._store.add(counter, 0) < group.size and time.monotonic() < deadline:
+        while len(self._store.get(counter)) < group.size and time.monotonic() < deadline:
             time.sleep(0.01)
         me = dist.get_rank()
         raise RankError(f"Collective mismatch: rank {me} has come to {mine}, and {conflict}.", me)

@@ -36,7 +36,7 @@ _ZERO = (
 )
 _GPU = SimpleNamespace(name="CPU stand-in", major=9, minor=0, total_memory=80 * 2**30, uuid="")
 _GPU.multi_processor_count = 132
-_REDUCING = ("allreduce", "reduce", "reduce_scatter", "_reduce_scatter_base")
+_REDUCING = ("allreduce", "reduce", "_reduce")  # how the names of a group's methods start
 _WAIT = dist.Work.wait
 
 
@@ -202,7 +202,7 @@ class GpuStandIn:
         patches.reroute(internals.shard_dim_alltoall, all_to_all)
         patches.reroute(dist.barrier, barrier)
         if dist.get_backend() == "gloo":
-            for name in _REDUCING:
+            for name in [one for one in dir(dist.ProcessGroup) if one.startswith(_REDUCING)]:
                 patches.wrap(dist.ProcessGroup, name, _with_premul_sum)
 
 
@@ -252,9 +252,10 @@ def _with_premul_sum(reduce: Any, group: Any, outputs: Any, *args: Any, **option
         return reduce(group, outputs, *args, **options)
     factor, settings.reduceOp = settings.reduceOp.factor, dist.ReduceOp.SUM  # type: ignore[union-attr]
     work = reduce(group, outputs, *args, **options)
-    if work is not None:
-        _WAIT(work)
-    with internals.without_dispatch_modes(), torch.no_grad():
+    with internals.without_python_dispatch(), torch.no_grad():
+        if work is not None:
+            _WAIT(work)
         for one in outputs if isinstance(outputs, list) else [outputs]:
             one.mul_(factor)
-    return work
+    # To wait for gloo's reduce-scatter again would copy the sum over the result.
+    return work and internals.finished_work(outputs if isinstance(outputs, list) else [outputs])

@@ -32,7 +32,7 @@ from shardviz.programs.on_rank.observer import Observer
 from shardviz.programs.on_rank.steps import StepCounter
 from shardviz.programs.on_rank.waits import WaitTracker
 from shardviz.programs.torch import internals, stack
-from shardviz.programs.torch.collectives import NAMESPACES, calls_of, kind_of
+from shardviz.programs.torch.collectives import NAMESPACES, calls_of, communicating_body, kind_of
 from shardviz.programs.torch.journal import (
     CallEntry,
     GradientEntry,
@@ -81,7 +81,7 @@ class _OpFacts(NamedTuple):
 def _facts(func: Any) -> _OpFacts:
     kind = kind_of(func)
     is_op = bool(kind) or func.namespace not in _NOT_OPS
-    parts = internals.decomposition(func) if func.namespace == "aten" else None
+    parts = internals.decomposition(func) if func.namespace == "aten" else communicating_body(func)
     return _OpFacts(str(func.overloadpacket), kind, is_op, func.is_view, parts)
 
 
@@ -133,7 +133,6 @@ class OpRecorder(internals.TorchDispatchMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        internals.clear_sharding_cache()  # it may hold meshes whose groups are gone
         with Patches() as patches:
             patches.enter_context(register_module_forward_pre_hook(self._before_module))
             patches.enter_context(torch.compiler.set_stance("force_eager"))

@@ -32,8 +32,8 @@ class WaitTracker:
         self._latest: Any = None
 
     def watch(self, patches: Patches) -> None:
+        patches.wrap(dist.Work, "wait", self._wait)
         if self._observers:
-            patches.wrap(dist.Work, "wait", self._wait)
             patches.wrap(torch.UntypedStorage, "resize_", self._resize)
 
     def on_issue(self, calls: list[CallEntry], arguments: dict[str, Any], result: Any) -> None:
@@ -74,7 +74,8 @@ class WaitTracker:
     def _wait(self, wait: Any, work: Any, *args: Any, **options: Any) -> Any:
         self._latest = None
         self._tell(self._pending.pop(work, []))
-        return wait(work, *args, **options)
+        with internals.without_python_dispatch():  # gloo ends a reduce-scatter with ops of its own
+            return wait(work, *args, **options)
 
     def _tell(self, numbers: list[int]) -> None:
         self._by_hooks = [number for number in self._by_hooks if number not in numbers]

@@ -1,9 +1,10 @@
 """What each of torch's collective ops is, and what it moves."""
 
 import functools
+import re
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,9 @@ _KINDS = {
     "irecv": Kind.RECV,
     "batchp2p": "batch",
 }
+_CALL_NAME = re.compile(
+    r"(all_reduce|all_gather|reduce_scatter|all_to_all).*|broadcast|i?send|i?recv"
+)
 _INPUTS = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensors", "tensor")
 _OUTPUTS = ("output", "outputs", "output_tensor", "output_tensors", "output_lists", "out")
 _REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
@@ -58,6 +62,14 @@ def kind_of(op: Any) -> str | None:
         return None
     name = op.__name__.replace("_", "")
     return next((kind for start, kind in _KINDS.items() if name.startswith(start)), None)
+
+
+def communicating_body(op: Any) -> Callable[..., Any] | None:
+    """A custom op hides what it calls. This is its function, if that names a collective."""
+    names = getattr(getattr(internals.python_body(op), "__code__", None), "co_names", ())
+    if not any(map(_CALL_NAME.fullmatch, names)):
+        return None
+    return lambda *args, **kwargs: internals.python_body(op)(*args, **kwargs)  # if it is redefined
 
 
 def as_group(process_group: dist.ProcessGroup) -> Group:

@@ -19,6 +19,8 @@ TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
 try:
     from torch._decomp import decomposition_table
+    from torch._higher_order_ops.flex_attention import math_attention
+    from torch._library.custom_ops import OPDEFS
     from torch._subclasses.fake_tensor import FakeTensor
     from torch.autograd.graph import _engine_run_backward as run_backward
     from torch.distributed._composable_state import _get_module_state
@@ -38,6 +40,7 @@ try:
     from torch.distributed.tensor._redistribute import redistribute_local_tensor
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache as clear_sharding_cache
     from torch.library import _scoped_library as scoped_library
+    from torch.nn.attention import flex_attention
     from torch.optim.optimizer import _get_capturable_supported_devices as capturable_devices
     from torch.overrides import _get_current_function_mode_stack as function_modes
     from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers the backend
@@ -60,6 +63,8 @@ try:
     storage_at = torch._C._construct_storage_from_data_pointer
     all_to_all = torch.ops._dtensor.shard_dim_alltoall
     WAIT = torch.ops._c10d_functional.wait_tensor.default
+    # Unlike `without_dispatch_modes`, an interrupt cannot leave this half undone.
+    without_python_dispatch = torch._C._DisableTorchDispatch
     without_function_modes = torch._C.DisableTorchFunction
     _FAKE = torch._C._TorchDispatchModeKey.FAKE
 except (ImportError, AttributeError) as error:
@@ -82,6 +87,7 @@ __all__ = [
     "foreach_devices",
     "fsdp_chunks",
     "function_modes",
+    "math_attention",
     "run_backward",
     "scoped_library",
     "shard_dim_alltoall",
@@ -125,6 +131,18 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     if has(name, keys.CompositeImplicitAutograd):
         return functools.partial(op._op_dk, keys.CompositeImplicitAutograd)
     return None
+
+
+def python_body(op: Any) -> Any:
+    """The function of an op that `torch.library.custom_op` made, or None."""
+    return getattr(OPDEFS.get(op.name()), "_init_fn", None)
+
+
+def replace_flex_kernel(patches: Patches, kernel: Callable[..., Any]) -> None:
+    """FlexAttention checks its arguments as ever, and calls `kernel` like `math_attention`."""
+    patches.set(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
+    patches.set(flex_attention, "_validate_device", lambda *_: None)
+    patches.set(flex_attention, "flex_attention_hop", kernel)
 
 
 def reshard_arguments(frame: FrameType) -> tuple[torch.Tensor, Any, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from shardviz.programs.torch import internals
 from shardviz.programs.torch.journal import MeshEntry, TensorInfo
 from shardviz.programs.torch.patches import Patches
 from shardviz.text import dtype_name
+
+_earlier_groups: list[weakref.ref[dist.ProcessGroup]] = []  # as the last trace ended
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
@@ -123,13 +126,23 @@ class MeshTracker:
 
         def make_and_meet(make: Any, mesh: DeviceMesh, *args: Any, **options: Any) -> None:
             make(mesh, *args, **options)
-            self.meet(mesh)
+            self._note(mesh)
 
+        def note_groups() -> None:
+            _earlier_groups[:] = map(weakref.ref, internals.own_groups())
+
+        # DTensor's cache takes long to fill, but may hold meshes whose groups are gone.
+        if not _earlier_groups or {one() for one in _earlier_groups} - {*internals.own_groups()}:
+            internals.clear_sharding_cache()
+        patches.callback(note_groups)
         patches.wrap(DeviceMesh, "__init__", make_and_meet)
 
     def meet(self, mesh: DeviceMesh) -> None:
-        if id(mesh) in self._met:
-            return
+        """DTensor's cache may answer with an equal mesh from before the trace, of another root."""
+        if id(mesh) not in self._met and mesh not in self._met.values():
+            self._note(mesh)
+
+    def _note(self, mesh: DeviceMesh) -> None:
         root = internals.root_mesh(mesh)
         if root is not mesh:
             self.meet(root)

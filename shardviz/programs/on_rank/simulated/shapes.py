@@ -33,12 +33,12 @@ _known: dict[Any, Shapes] = {}
 def shapes_of(func: Any, args: Any, kwargs: Any) -> Shapes:
     key = func, _key(args), _key(kwargs.items()) if kwargs else None
     try:
-        return _known[key]
-    except KeyError:
-        _known[key] = found = _on_meta(func, args, kwargs)
-        return found
+        found = _known.get(key)
     except TypeError:  # an argument cannot be hashed
         return _on_meta(func, args, kwargs)
+    if found is None:
+        found = _known[key] = _on_meta(func, args, kwargs)
+    return found
 
 
 def _key(values: Any) -> tuple[Any, ...]:
@@ -85,4 +85,15 @@ def _on_meta(func: Any, args: Any, kwargs: Any) -> Shapes:
         found.append(ResultShape(*form, alias, int(one.storage_offset()), is_input))
         return found[-1]
 
-    return Shapes(mapped(func(*args, **kwargs), torch.Tensor, described), found)
+    kernel = _grouped_product if func is torch.ops.aten._grouped_mm.default else func
+    return Shapes(mapped(kernel(*args, **kwargs), torch.Tensor, described), found)
+
+
+def _grouped_product(
+    left: Any, right: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """Torch's meta kernel takes only bfloat16, though the real ones take any float."""
+    groups: tuple[int, ...] = ()
+    if left.ndim == right.ndim:
+        groups = (len(offs if left.ndim == 2 else left),)
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1], dtype=out_dtype)

@@ -173,7 +173,11 @@ class SimulatedOps:
             offset = owner.storage_offset() * owner.itemsize // shape.dtype.itemsize + shape.offset
             return hollow.view_of(owner.untyped_storage(), int(offset), *shape[:3])
         if tuple(owner.shape) != shape.shape:  # `resize_`, or an `out` of another size
-            owner.set_(self.unknown(shape))  # type: ignore[call-overload]
+            storage, offset = owner.untyped_storage(), owner.storage_offset()
+            if (offset + shape.elements) * owner.itemsize <= storage.nbytes():
+                owner.set_(storage, offset, shape.shape, shape.strides)
+            else:
+                owner.set_(self.unknown(shape))  # type: ignore[call-overload]
         return owner
 
     def _balanced(self, shape: ResultShape, func: Any, args: Any, kwargs: Any) -> torch.Tensor:

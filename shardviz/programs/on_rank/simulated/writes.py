@@ -26,7 +26,7 @@ from shardviz.programs.torch.patches import Patches
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _MOST_COPIED = 2**26  # bytes of a file that is opened to be changed
-_LOOKS = ("stat", "lstat", "access", "listdir", "scandir", "readlink")
+_LOOKS = ("stat", "lstat", "access", "listdir", "scandir", "readlink", "statvfs")
 _CHANGES = ("chmod", "chown", "utime", "truncate")
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "COMET_MODE": "offline", "NEPTUNE_MODE": "debug"}
 
@@ -36,9 +36,20 @@ class WriteGuard:
         self._scratch, self._on_write = scratch, on_write
         self._root = os.path.join(scratch, "files")
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        caches = [cache, *filter(None, map(os.environ.get, ("HF_HOME", "TORCH_HOME")))]
-        # Downloads are as good as a real run's.
-        self._open_to = (scratch, "/dev", "/proc", *map(os.path.abspath, caches))
+        hugging_face = os.environ.get("HF_HOME") or f"{cache}/huggingface"
+        torch_home = os.environ.get("TORCH_HOME") or f"{cache}/torch"
+        moved = [*filter(None, map(os.environ.get, ("HF_HUB_CACHE", "HF_DATASETS_CACHE")))]
+        downloads = [  # These are as good as a real run's.
+            *(f"{hugging_face}/{name}" for name in ("hub", "xet", "datasets", "modules")),
+            f"{torch_home}/hub",
+            *moved,
+        ]
+        self._open_to = (scratch, "/dev", "/proc", *map(os.path.abspath, downloads))
+        self._caches = [
+            cache,
+            *moved,
+            *filter(None, map(os.environ.get, ("HF_HOME", "TORCH_HOME"))),
+        ]
         self._redirected: set[str] = set()
         self._exists = _exists_by(os.lstat)
         self._mkdir = os.mkdir
@@ -48,7 +59,10 @@ class WriteGuard:
         os.makedirs(temporary)
         os.environ.update(_TRACKERS_OFF, TMPDIR=temporary)
         tempfile.tempdir, sys.dont_write_bytecode = temporary, True
-        _forbid_writes_outside(self._open_to)
+        for folder in self._caches:  # the kernel can only be told of folders that exist
+            with contextlib.suppress(OSError):
+                os.makedirs(folder, exist_ok=True)
+        _forbid_writes_outside((*self._open_to, *self._caches))
         patches.wrap(builtins, "open", self._open)
         patches.wrap(io, "open", self._open)
         patches.wrap(os, "open", self._open_descriptor)
@@ -78,7 +92,8 @@ class WriteGuard:
         if not isinstance(path, str | bytes | os.PathLike):
             return None
         full = os.path.abspath(os.fsdecode(path))
-        return None if any(f"{full}/".startswith(f"{one}/") for one in self._open_to) else full
+        places = (self._scratch,) if full.startswith("/dev/shm/") else self._open_to
+        return None if any(f"{full}/".startswith(f"{one}/") for one in places) else full
 
     def _for_writing(self, path: Any, *, keeps_content: bool = False) -> Any:
         if (full := self._guarded(path)) is None:
@@ -114,8 +129,10 @@ class WriteGuard:
         return run(path, flags, *args, **options)
 
     def _make_folder(self, run: Any, path: Any, *args: Any, **options: Any) -> Any:
-        if self._guarded(path) and self._exists(path):
+        if (full := self._guarded(path)) and self._exists(path):
             raise FileExistsError(17, "File exists", os.fspath(path))
+        if full and any(one.startswith(f"{full}/") for one in self._open_to):
+            return run(path, *args, **options)
         return run(self._for_writing(path), *args, **options)
 
     def _look(self, run: Any, *args: Any, **options: Any) -> Any:
