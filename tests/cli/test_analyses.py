@@ -166,7 +166,7 @@ def test_program(shardviz, column):
     Path("after.mlir").write_text(MODULE.replace("[{}]", '[{"x"}]'))
     assert column("program before.mlir", "collectives", "moved_bytes") == [4 * 3 * 8]
     assert "before.mlir:3" in shardviz("program before.mlir --html page.html").stdout
-    assert "96 B" in shardviz("program before.mlir after.mlir --compare").stdout
+    assert "from 24 B to 0 B" in shardviz("program before.mlir after.mlir --compare").stdout
     assert "not valid MLIR" in shardviz("program log.csv", status=2).stderr
 
 

@@ -41,6 +41,9 @@ def test_a_made_up_value_that_changes_a_collective_is_a_warning(step):
 def test_one_that_changes_none_is_no_finding():
     def step():
         x = activations()
+        nn.init.trunc_normal_(torch.empty(64, 64))
+        while torch.randn(4096).gt(4).any():
+            pass
         loss = x[x > 0].sum()
         dist.all_reduce(loss.detach())
         if torch.isnan(loss) or loss.item() > 10:

@@ -6,6 +6,7 @@ deadlock now. A rank that finds another call posted stops, where it would have h
 
 import time
 from collections import Counter
+from typing import Any
 
 import torch.distributed as dist
 
@@ -24,7 +25,7 @@ class CallCheck:
         self.has_failed = False
         self.keys: list[str] = []  # posted by this rank, and its to remove
         self._name = name
-        self._store = internals.store()
+        self._store: Any = internals.store()  # its stubs lack `append`
         self._made: Counter[Group | None] = Counter()
 
     def check(self, call: Call, where: str) -> None:

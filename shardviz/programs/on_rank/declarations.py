@@ -65,7 +65,7 @@ def note_pieces(patches: Patches, log: Journal) -> None:
                 with internals.without_dispatch_modes():
                     members[mesh] = Group(mesh.mesh.flatten().tolist()).members
             log.write(PieceEntry(stack.place_of(caller), members[mesh], *shapes))
-        return tensor  # type: ignore[no-any-return]
+        return tensor
 
     patches.wrap(DTensor, "from_local", from_local)
 

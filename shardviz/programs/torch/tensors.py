@@ -97,7 +97,7 @@ def shard_shapes(tensor: DTensor) -> np.ndarray:
     # A strided shard is one of what the later axes have left, as FSDP's of a TP shard.
     strided = [pair for pair in sharded if hasattr(pair[1], "split_factor")]
     for axis, placement in [pair for pair in sharded if pair not in strided] + strided[::-1]:
-        sizes = shapes[..., placement.dim]  # type: ignore[attr-defined]
+        sizes = shapes[..., placement.dim]
         full = -(-sizes // mesh[axis])
         sizes[...] = np.clip(sizes - full * places[axis], 0, full)
     return shapes

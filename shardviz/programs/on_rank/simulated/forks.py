@@ -29,7 +29,7 @@ class Mailbox:
     def fetch(self, key: Any, sender: int) -> bytes | None:
         """Wait for what `sender` posts. None if it never will."""
         self._line.send(("fetch", key, sender))
-        return self._line.recv()  # type: ignore[no-any-return]
+        return self._line.recv()
 
 
 class RankForks:

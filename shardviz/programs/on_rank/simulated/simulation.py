@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import traceback
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -72,14 +73,15 @@ class _Pass:
         if rank or self._varied:
             for descriptor in (1, 2, sys.stdout.fileno()):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        read: set[Any] = set()
+        read: Counter[AssumedEntry] = Counter()
 
-        def on_read(trust: Trust, use: Use) -> None:
+        def on_read(trust: Trust, use: Use) -> int:
             executor.has_routed |= trust == Trust.ROUTED
             entry = AssumedEntry(stack.read(recorder.modules).site.place, _HOW[trust], use)
             if entry not in read:
-                read.add(entry)
                 log.write(entry)
+            read[entry] += 1
+            return read[entry]
 
         try:
             os.environ.clear()

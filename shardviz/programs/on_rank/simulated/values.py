@@ -25,6 +25,7 @@ Use = Literal["numbers", "branches"]
 # The most elements that are given memory.
 _MOST_MADE_UP, _MOST_FLOATS, _MOST_INTEGERS = 2**10, 2**20, 2**24
 _OTHER_FLOAT, _OTHER_INTEGER = 37.0, 3  # in place of 1, to see whether that matters
+_MOST_FLIPS = 100  # of one line's conditions, so that a loop on one ends
 _NO_DATA = ("_unsafe_view", "set_", "lift_fresh", "is_same_size", "is_pinned", "is_set_to")
 _CHOICES = ("topk", "argmax", "argmin", "max", "min", "sort", "multinomial")
 _OVERWRITES = ("copy_", "fill_", "zero_")
@@ -61,19 +62,21 @@ def _traits(func: Any) -> _OpTraits:
 class SimulatedOps:
     """`on_read` hears of each value that is not exact and leaves a tensor, and of its use.
 
-    With `varied`, the made-up values of that use are other ones.
+    It returns how often that line has read one. With `varied`, the made-up values of that use are
+    other ones.
     """
 
     def __init__(
-        self, on_read: Callable[[Trust, Use], None], varied: Use | None, *, allocate: bool
+        self, on_read: Callable[[Trust, Use], int], varied: Use | None, *, allocate: bool
     ) -> None:
         self._on_read, self._varied, self._allocate = on_read, varied, allocate
         self._addresses = AddressRange()
-        self._is_only_shown = False
+        self._is_harmless = False
 
     def watch(self, patches: Patches) -> None:
         self._addresses.watch(patches)
         patches.wrap(torch.Tensor, "item", self._item)
+        patches.reroute(torch.nn.init.trunc_normal_, self._harmless)  # it draws until all fit
         for name in ("tolist", "numpy"):  # these run no op
             patches.wrap(torch.Tensor, name, self._export)
 
@@ -249,26 +252,32 @@ class SimulatedOps:
         else:
             value = func(*mapped(args, torch.Tensor, self._with_value), **kwargs)
         use: Use = "branches" if isinstance(value, bool) else "numbers"
-        if not self._is_only_shown:
-            self._note(trust, use)
-        return not value if use == self._varied == "branches" and trust >= Trust.MADE_UP else value
+        if self._is_harmless:
+            return value
+        times = self._note(trust, use)
+        is_flipped = use == self._varied == "branches" and trust >= Trust.MADE_UP
+        return not value if is_flipped and times <= _MOST_FLIPS else value
 
     def _with_value(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._with_values(tensor) if trust_of(tensor) == Trust.HOLLOW else tensor
 
-    def _note(self, trust: Trust, use: Use) -> None:
-        if trust:
-            self._on_read(min(trust, Trust.MADE_UP), use)
+    def _note(self, trust: Trust, use: Use) -> int:
+        return self._on_read(min(trust, Trust.MADE_UP), use) if trust else 0
+
+    def _harmless(self, run: Any, *args: Any, **options: Any) -> Any:
+        """What this reads changes no collective."""
+        before, self._is_harmless = self._is_harmless, True
+        try:
+            return run(*args, **options)
+        finally:
+            self._is_harmless = before
 
     def _item(self, item: Any, tensor: torch.Tensor) -> Any:
         """A loss that is only printed is not worth a second run."""
         if not tensor.is_floating_point() or trust_of(tensor) < Trust.MADE_UP:
             return item(tensor)
-        self._is_only_shown = True
-        try:
-            return _MadeUpFloat(item(tensor), lambda: self._note(Trust.MADE_UP, "numbers"))
-        finally:
-            self._is_only_shown = False
+        value = self._harmless(item, tensor)
+        return _MadeUpFloat(value, lambda: self._note(Trust.MADE_UP, "numbers"))
 
     def _export(self, export: Any, tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
         if type(tensor) is torch.Tensor and (trust := trust_of(tensor)):
@@ -282,9 +291,9 @@ class SimulatedOps:
 class _MadeUpFloat(float):
     """Tells when it is compared or rounded, also after arithmetic."""
 
-    _on_use: Callable[[], None]
+    _on_use: Callable[[], object]
 
-    def __new__(cls, value: float, on_use: Callable[[], None]) -> "_MadeUpFloat":
+    def __new__(cls, value: float, on_use: Callable[[], object]) -> "_MadeUpFloat":
         made = super().__new__(cls, value)
         made._on_use = on_use
         return made
@@ -347,7 +356,8 @@ def _counts_in_constants(inputs: list[torch.Tensor], results: list[ResultShape])
         if trust_of(one) >= Trust.MADE_UP and not hollow.is_constant(one):
             return False
     is_small = sum(math.prod(one.shape) for one in inputs) <= _MOST_INTEGERS
-    return is_small and any(_is_integer(one.dtype) for one in (*inputs, *results))
+    dtypes = [one.dtype for one in inputs] + [one.dtype for one in results]
+    return is_small and any(map(_is_integer, dtypes))
 
 
 def _written(func: Any, traits: _OpTraits, args: Any, kwargs: Any) -> list[torch.Tensor]:
