@@ -46,6 +46,8 @@ def say_report(report: Any, frame: str | None, most: int) -> None:
     say(f"{report.origin}.", dim=True)
     if frame is None and report.kind == "axes":
         _say_table(report.factors, most)
+    if frame is None and report.kind == "profile":
+        say("The times below are sums over all steps.", dim=True)
     _say_table(report.summary if frame is None else report.frames[frame], most)
     say(nl=bool(report.findings))
     for finding in report.findings:

@@ -24,7 +24,7 @@ from shardviz.text import byte_size, counted, shorten
 NOT_STOCK = 1.25  # a fix that needs more than stock TorchRec must be so much better to come first
 _ROWS = (
     "Held out: a random 30% of the rows, unseen by the fit. Latest: the last 10%, by a fit to the "
-    "rows before them."
+    "rows before them. Stock: it works in stock TorchRec. Convert: checkpoints must be converted."
 )
 
 
@@ -182,7 +182,7 @@ class Suggestions(list[Suggestion]):
             return markup.code(one.name) + ("" if one._plan else title)  # a plan's title is long
 
         cells = ([named(one), *list(row.values())[1:]] for one, row in zip(self, rows, strict=True))
-        header = list(rows[0])
+        header = [*list(rows[0])[:-2], "stock", "convert"]  # the note explains these
         right = range(2, len(header) - 2)
         return markup.table(header, cells, most=len(rows), right=right, chosen=chosen)
 

@@ -201,7 +201,7 @@ class EstimateView(View[Estimate]):
             height=280,
             wide=True,
             hover_by="x",
-            note="A loop's body is drawn once, stretched over all of its passes."
+            note="The body of any loop is drawn once, stretched over all of its passes."
             if self.report.facts.framework == "jax"
             else "",
         )

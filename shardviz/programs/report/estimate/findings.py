@@ -48,12 +48,12 @@ def findings_of(frames: Frames, hardware: Hardware, framework: str) -> Iterator[
     if framework == "jax":
         compute = frames["compute"]
         unfused = compute["seconds"][compute["kind"] == MEMORY].sum()
+        saved = f" Fusion also saves much of the {duration(unfused)} in ops other than products."
         yield Finding(
             "unfused",
             "info",
             "Memory is from the live ranges of the sharded module, before XLA fuses ops or "
-            f"reuses buffers, so expect less. Fusion also saves much of the {duration(unfused)} "
-            "in ops other than products.",
+            f"reuses buffers, so expect less.{saved if unfused else ''}",
         )
 
 

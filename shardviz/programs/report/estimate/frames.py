@@ -132,7 +132,8 @@ def _times(one: _TracedRank) -> pd.DataFrame:
     ]
     values = ["seconds", "exposed_seconds", "bytes_per_rank"]
     frame = _summed(rows, ["axes", "link"], values, ["exposed_seconds", "seconds"])
-    frame["hidden_seconds"] = (frame["seconds"] - frame["exposed_seconds"]).clip(lower=0)
+    # Rounded, since two equal sums can differ in their last digit.
+    frame["hidden_seconds"] = (frame["seconds"] - frame["exposed_seconds"]).round(12).clip(lower=0)
     return frame[["axes", *values, "hidden_seconds", "link"]]
 
 
