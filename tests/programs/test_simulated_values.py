@@ -58,7 +58,7 @@ def test_routing_is_balanced_whatever_the_router():
     def step():
         tokens = activations()
         chosen = nn.Linear(64, 16)(tokens).softmax(-1).topk(2).indices.flatten()
-        sent = torch.histc(chosen.float(), 16, 0, 16).long()
+        sent = torch.histc(chosen, 16, 0, 16)
         dist.all_to_all_single(received := torch.empty_like(sent), sent)
         sizes = received.tolist()
         sorted_tokens = tokens[chosen.argsort() // 2].detach()

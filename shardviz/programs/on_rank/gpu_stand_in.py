@@ -67,6 +67,8 @@ class GpuStandIn:
         for devices in (internals.foreach_devices, internals.capturable_devices):
             patches.reroute(devices, lambda run, *a, **k: run(*a, **k) + ["cpu"] * self.was_asked)
         patches.wrap(DataLoader, "__iter__", _load_here)
+        for owner in (torch, torch.Tensor):
+            patches.wrap(owner, "histc", _count_integers)
 
     def _is_gpu(self, device: Any) -> bool:
         if isinstance(device, str):
@@ -243,6 +245,13 @@ def _load_here(iterate: Any, loader: Any) -> Any:
         vars(loader)["persistent_workers"] = False
     loader.pin_memory = False
     return iterate(loader)
+
+
+def _count_integers(histc: Any, input: Any, *args: Any, **options: Any) -> Any:
+    """Routers count their choices like this, which the CPU can do only in floats."""
+    if input.is_floating_point():
+        return histc(input, *args, **options)
+    return histc(input.double(), *args, **options).to(input.dtype)
 
 
 def _with_premul_sum(reduce: Any, group: Any, outputs: Any, *args: Any, **options: Any) -> Any:
