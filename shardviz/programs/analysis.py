@@ -82,8 +82,10 @@ def trace_script(
 ) -> ProgramReport:
     """Run a training script as `torchrun` would, and report one steady step of it.
 
-    >>> from pathlib import Path
-    >>> _ = Path("train.py").write_text('''
+    >>> import pathlib, tempfile
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> script = pathlib.Path(folder.name, "train.py")
+    >>> _ = script.write_text('''
     ... import torch
     ... torch.distributed.init_process_group("nccl")
     ... model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(100, 100).cuda())
@@ -92,10 +94,11 @@ def trace_script(
     ...     model(torch.randn(8, 100, device="cuda")).sum().backward()
     ...     optimizer.step()
     ... ''')
-    >>> report = sv.programs.trace_script("train.py", world_size=256)
+    >>> report = sv.programs.trace_script(script, world_size=256)
     >>> report.collectives[["kind", "moved_bytes", "line"]]
              kind  moved_bytes  line
     0  all_reduce     20604000     7
+    >>> folder.cleanup()
 
     `args` are the script's own, as a list or as one line. With `module=True`, `path` is a module's
     name, as after `python -m`. The script is stopped after its third step. The other options are
