@@ -175,6 +175,32 @@ def test_a_simulated_script_changes_no_file(script, tmp_path, monkeypatch):
     assert codes(report) == ["writes-redirected"] and "run.log" in report.findings[0].message
 
 
+def test_a_download_is_whole_and_no_link_leads_to_the_users_files(script, tmp_path, monkeypatch):
+    path = script(
+        DDP,
+        """
+        import pathlib
+        if dist.get_rank() == 0 and not os.path.exists("hf/hub/snapshot"):
+            for name in ("blobs", "snapshot"):
+                os.makedirs(f"hf/hub/{name}")
+            pathlib.Path("hf/hub/blobs/1").write_text("{}")
+            os.symlink("../blobs/1", "hf/hub/snapshot/config.json")  # as huggingface_hub does
+            os.symlink("best.pt", "runs/latest.pt")
+            assert open("runs/latest.pt").read() == "old"
+            pathlib.Path("runs/latest.pt").write_text("new")
+        while True:
+            backward()
+            optimizer.step()
+        """,
+    )
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    Path("runs").mkdir()
+    Path("runs/best.pt").write_text("old")
+    sv.programs.trace_script(path, world_size=2)
+    assert Path("hf/hub/snapshot/config.json").read_text() == "{}"
+    assert os.listdir("runs") == ["best.pt"] and Path("runs/best.pt").read_text() == "old"
+
+
 @pytest.mark.parametrize(
     ("code", "words"),
     [

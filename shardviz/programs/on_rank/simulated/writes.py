@@ -74,8 +74,8 @@ class WriteGuard:
         patches.wrap(shutil, "rmtree", self._change)
         for name in ("rename", "replace"):
             patches.wrap(os, name, self._move)
-        for name in ("link", "symlink"):
-            patches.wrap(os, name, self._link)
+        patches.wrap(os, "link", self._link)
+        patches.wrap(os, "symlink", self._symlink)
         self._watch_checkpoints(patches)
 
     def _watch_checkpoints(self, patches: Patches) -> None:
@@ -156,10 +156,24 @@ class WriteGuard:
 
     def _link(self, run: Any, source: Any, target: Any, *args: Any, **options: Any) -> Any:
         own = self._for_reading(source)
-        if self._guarded(own):  # to write through the link would change the user's file
-            with open(target, "wb"):
-                return None
-        return run(own, self._for_writing(target), *args, **options)
+        if not self._guarded(own):
+            return run(own, self._for_writing(target), *args, **options)
+        # To write through the link would change the user's file, so a copy stands in for it.
+        if os.path.isfile(own) and os.path.getsize(own) <= _MOST_COPIED:
+            shutil.copyfile(own, target)
+        elif os.path.abspath(self._for_writing(target)).startswith(self._scratch):
+            open(target, "wb").close()
+        else:  # an empty file would stay in the cache
+            raise PermissionError(1, "A simulated rank cannot link to your files", os.fspath(own))
+        return None
+
+    def _symlink(self, run: Any, source: Any, target: Any, *args: Any, **options: Any) -> Any:
+        """A relative source starts at the link's folder, as in Hugging Face's cache."""
+        folder = os.path.dirname(os.path.abspath(os.fsdecode(target)))
+        full = os.path.join(folder, os.fsdecode(source))
+        if not self._guarded(full) and not self._guarded(target):
+            return run(source, target, *args, **options)
+        return self._link(run, full, target, *args, **options)
 
     def _save(self, save: Any, obj: Any, f: Any, *args: Any, **options: Any) -> None:
         is_in_memory = isinstance(f, io.BytesIO)  # as a tensor is when it is pickled
