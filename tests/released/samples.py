@@ -47,6 +47,9 @@ def _buckets():
     yield "bucketize()", sv.buckets.bucketize([2, 1], [9, 4, 65], layout)
     yield "input_dist()", sv.buckets.input_dist([2, 1], [9, 4, 65], sv.buckets.Layout(tables, 1))
     yield "mixed_table_fault()", sv.buckets.mixed_table_fault([2, 1], [9, 4, 65], layout)
+    log, planned = sv.datasets.dlrm_log(64), sv.datasets.dlrm_tables()
+    options = {"world_size": 64, "ranks_per_host": 8, "loads_only": True}
+    yield "buckets.analyze(planned)", sv.buckets.analyze(log, planned, **options)
     yield "click_log()", sv.datasets.click_log(10)
 
 
@@ -63,6 +66,9 @@ def _splits():
     yield "audit.compare()", nodes.compare(nodes)
     links = {"train": [(0, 1)], "test": [(1, 0)]}
     yield "audit(edges)", sv.splits.audit(links, undirected=True, negatives={"test": [(0, 1)]})
+    parts = sv.splits.analyze_partition(edges, "modulo", world_size=4, fanout=[2])
+    yield "analyze_partition()", parts
+    yield "partition.compare()", parts.compare(parts)
 
 
 def _programs():
@@ -73,6 +79,15 @@ def _programs():
     traced = sv.programs.trace(uneven, ranks=4)
     yield "trace()", traced
     yield "program.compare()", traced.compare(traced)
+
+    def step(batch):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8192, 8192).cuda())
+        model(torch.randn(batch, 8192, device="cuda")).sum().backward()
+
+    yield "sweep()", (sweep := sv.programs.sweep(step, {"batch": [8]}, world_size=8))
+    yield "program.suggest()[0]", sweep.program(0).suggest()[0]
+    yield "program.estimate()", (estimate := sweep.program(0).estimate("h100"))
+    yield "estimate.compare()", estimate.compare(estimate)
     jax = require("jax")
     mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     x = jax.ShapeDtypeStruct((4, 4), "float32", sharding=jax.NamedSharding(mesh, jax.P("x")))

@@ -1,10 +1,11 @@
 """The public surface as JSON values, and what a later one has lost of it.
 
-At a release, `python -m tests.released.surface > tests/released/<commit>.json` records it.
+At a release, `python -m tests.released.surface > tests/released/<version>.json` records it.
 """
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import json
@@ -25,17 +26,14 @@ from tests.released.samples import samples
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 BY_NAME = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
 REQUIRED = "<required>"
-
-
-def packages():
-    found = pkgutil.walk_packages(sv.__path__, "shardviz.")
-    return ["shardviz", *(module.name for module in found if module.ispkg)]
+SUBJECTS = ("axes", "buckets", "splits", "programs", "jobs", "collectives", "datasets")
+PUBLIC = ("shardviz", *(f"shardviz.{name}" for name in SUBJECTS))
 
 
 def exported(names=None):
-    """Each name in a package's `__all__`, or else each of `names` that can still be imported."""
+    """Each public package's `__all__`, or else each of `names` that can still be imported."""
     if names is None:
-        listed = {one: getattr(importlib.import_module(one), "__all__", ()) for one in packages()}
+        listed = {one: getattr(importlib.import_module(one), "__all__", ()) for one in PUBLIC}
         names = [f"{package}:{name}" for package, held in listed.items() for name in held]
     found = {}
     for name in names:
@@ -44,6 +42,7 @@ def exported(names=None):
     return found
 
 
+@functools.cache
 def returned():
     """The members and columns of what the public calls give, whatever its class is named."""
     return {label: _instance(value) for label, value in samples()}
