@@ -53,7 +53,7 @@ def _package(required: Requirement, severity: Severity, remark: str = "") -> Che
     if not required.specifier.contains(version, prereleases=True):
         return Check(name, f"{version} is installed", severity, "package-version", fix)
     try:
-        importlib.import_module(name)
+        importlib.import_module(name.replace("-", "_"))
     except Exception as error:  # a broken build fails in any way
         found = f"{version} cannot be imported ({_cause(error)})"
         return Check(name, found, severity, "package-broken", f"{fix} --force-reinstall")
