@@ -89,7 +89,8 @@ def open_query(data: Any, name: str = "") -> Source:
             columns = data.collect_schema().names()
         except Exception as error:  # a lazy frame finds its files and its faults only now
             cause = without_credentials(str(error))
-            raise InputError(f"Cannot get the columns of the Polars frame: {cause}") from None
+            what = name or "the Polars frame"
+            raise InputError(f"Cannot get the columns of {what}: {cause}") from None
         kind, fetch = "the Polars frame", _from_polars
     elif is_instance(data, "duckdb", "DuckDBPyRelation"):
         kind, fetch, columns = "the DuckDB relation", _from_duckdb, distinct(data.columns)
