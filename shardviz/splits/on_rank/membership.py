@@ -78,13 +78,13 @@ def difference(before: Sequence[Tensor], after: Sequence[Tensor]) -> tuple[Tenso
 def compare(
     shares: Sequence[Sequence[ArgumentShare]],
     studies: Sequence[SplitOptions],
-    reads: Sequence[ReadLog],
+    reads: Sequence[ReadLog] = (),
     *,
     group: Group,
 ) -> dict[str, SplitChanges]:
     """Run two analyses, and join their nodes at common owners."""
     readings = []
-    for own, study, log in zip(shares, studies, reads, strict=True):
+    for own, study, log in zip(shares, studies, reads or (ReadLog(), ReadLog()), strict=True):
         with log.open():
             readings.append(HeldNodes(own, study, group))
     first, second = readings
