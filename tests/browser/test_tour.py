@@ -74,9 +74,9 @@ def test_buckets_controls(board):
     expect(block(board, "Hottest ids of country")).to_be_visible()
     enter(board, "find", 151)  # 200 rows make blocks of 50
     expect(board).to_contain_text("Id 151 of country goes to rank 3 as 1")
-    choose(board, "count", "unique")
+    choose(board, "count", "unique ids")
     expect(block(board, "Unique ids per rank")).to_be_visible()
-    choose(board, "count", "all")
+    choose(board, "count", "ids")
 
     options = field(board, "suggestion").locator("option").all_text_contents()
     choose(board, "suggestion", next(one for one in options if one.startswith("interleave")))

@@ -181,11 +181,16 @@ def test_help_loads_no_large_package():
     assert not re.findall(r"\| +(numpy|torch|pandas|pyarrow|plotly|jax)$", result.stderr, re.M)
 
 
+def own_flags(commands):
+    """What follows a traced script is the script's."""
+    return re.findall(r"--[\w-]+", re.sub(r"(train\.py|\.train) .*", "", commands))
+
+
 @pytest.mark.parametrize("name", main.commands)
 def test_each_command_has_examples_that_use_its_own_flags(shardviz, name):
     options, examples = shardviz(f"{name} --help").stdout.split("Examples:")
     assert f"shardviz {name}" in examples
-    for flag in ["--html", "--save", "--json", "--fail-on", *re.findall(r"--[\w-]+", examples)]:
+    for flag in ["--html", "--save", "--json", "--fail-on", *own_flags(examples)]:
         assert f"  {flag} " in options
 
 
@@ -195,4 +200,4 @@ def test_the_manual_uses_only_flags_that_exist():
     assert len(lines) > 10
     for name, arguments in lines:
         flags = {flag for param in main.commands[name].params for flag in param.opts}
-        assert set(re.findall(r"--[\w-]+", arguments)) <= flags
+        assert set(own_flags(arguments)) <= flags

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import shardviz as sv
 
-TABLE = sv.buckets.Table("item", rows=600)
+TABLE = sv.buckets.Table("item", rows=600, sharding="row_wise")
 SUBGROUP = [1, 2]  # so that ranks in the group differ from ranks in the job
 
 
