@@ -14,7 +14,7 @@ CORE ?= shardviz tests/released tests/test_manual.py tests/collectives tests/com
 	$(addprefix tests/runtime/test_,cluster.py serialization.py) \
 	$(addprefix tests/splits/test_,analysis.py gpu_kernels.py) tests/display
 
-.PHONY: demo lab test test-install test-gpu test-versions test-lowest test-newest
+.PHONY: demo lab test test-slow test-install test-gpu test-versions test-lowest test-newest
 .PHONY: lint references bench notebooks screenshot
 
 demo: $(VENV)/.base
@@ -24,7 +24,10 @@ lab: $(VENV)/.base
 	$(BIN)/jupyter lab nbs/00_tour.ipynb
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not (slow or clean_install)' $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow $(ARGS)
 
 test-install: $(VENV)/.test
 	$(BIN)/pytest tests/install -m clean_install -rP $(ARGS)

@@ -20,6 +20,8 @@ from tests.browser.lab import Notebook, watch_for_errors
 from tests.display.sample import HOSTILE, SLOW_WORLD, sample
 from tests.references import require
 
+pytestmark = pytest.mark.slow
+
 expect = require("playwright.sync_api").expect
 
 SET_UP = f"""

@@ -9,6 +9,8 @@ from tests.browser.lab import Notebook
 from tests.display.sample import HOSTILE
 from tests.references import require
 
+pytestmark = pytest.mark.slow
+
 expect = require("playwright.sync_api").expect
 
 CELLS = f"""

@@ -15,6 +15,8 @@ from tests.buckets import real_models as real
 from tests.buckets.real_models import HOST, WORLD, ShardingPlan, plans, torchrec
 from tests.buckets.references import CASES, random_ids
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -23,6 +23,7 @@ def test_it_holds_the_whole_package_and_nothing_else(wheel, repository):
     assert "shardviz/py.typed" in shipped
 
 
+@pytest.mark.slow
 def test_the_demo_and_a_trace_run_from_a_read_only_install_with_a_read_only_home(wheel, tmp_path):
     locked, work = tmp_path / "locked", tmp_path / "work"
     work.mkdir()

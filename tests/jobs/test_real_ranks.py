@@ -15,6 +15,8 @@ from torch._C import _distributed_c10d as c10d
 
 import shardviz as sv
 
+pytestmark = pytest.mark.slow
+
 
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)

@@ -9,6 +9,8 @@ import shardviz as sv
 from shardviz.runtime.cluster import kept_cluster
 from tests.programs import language_model as lm
 
+pytestmark = pytest.mark.slow
+
 
 def estimate(fn, world_size=1, hardware="h100", **keywords):
     return sv.programs.trace(partial(fn, **keywords), world_size=world_size).estimate(hardware)

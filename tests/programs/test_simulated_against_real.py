@@ -18,6 +18,8 @@ import shardviz as sv
 from tests.programs.parallel_model import Mix, train
 from tests.references import require
 
+pytestmark = pytest.mark.slow
+
 
 def agreed(step, *args):
     real = sv.programs.trace(step, *args, ranks=4)

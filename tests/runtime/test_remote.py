@@ -23,6 +23,8 @@ from shardviz.runtime.transport import handshake
 from tests.runtime.helpers import descendants, die, eventually, fail, rank_sum, running, sum_after
 from tests.runtime.machines import machines
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "a token for these tests only"
 
 
