@@ -157,6 +157,7 @@ def fault_in_all_reduce(fault, clock):
 
 @case(scales=False)
 def faults(scale):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     notebook = os.getpid()
     kinds = {
         "a rank raises": lambda: 1 / 0,
