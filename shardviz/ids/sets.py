@@ -15,6 +15,7 @@ from torch import Tensor
 DENSE = 8
 LEAST_PENDING = 1 << 22  # rows that a buffer takes before it first drops repeats
 MOST_SLOTS = 1 << 26  # in a table of counts
+MOST_RUNS = 8
 LEAST_RADIX = 1 << 10  # fewer rows are sorted as they are
 
 Key = TypeVar("Key", bound=Hashable)
@@ -72,7 +73,7 @@ def order(*columns: Tensor) -> Tensor:
     if first.is_cpu and len(first) >= LEAST_RADIX and (rest or first.itemsize > 2):
         row_bits = len(first).bit_length()
         extents = list(map(_extent, columns))
-        if rest or extents[0][1] + row_bits <= 64:
+        if rest or (extents[0][1] + row_bits <= 64 and not _is_few_runs(first.numpy())):
             return _order_by_digits(_digits(columns, extents, 64 - row_bits), len(first))
     if rest:
         within = order(*rest)
@@ -80,6 +81,11 @@ def order(*columns: Tensor) -> Tensor:
     if first.is_cpu:
         return torch.from_numpy(np.argsort(first.numpy(), kind="stable"))
     return first.argsort(stable=True)
+
+
+def _is_few_runs(values: np.ndarray) -> bool:
+    """A stable argsort only merges ascending runs, such as those that ranks send an owner."""
+    return np.count_nonzero(values[1:] < values[:-1]) < MOST_RUNS
 
 
 def _extent(column: Tensor) -> tuple[int, int]:
@@ -246,7 +252,8 @@ class KeyCounter:
             if self._pending > max(LEAST_PENDING, len(self._counted[0][0])):
                 self._merge()
             return
-        table = keys.new_zeros(0, dtype=torch.int64) if self._table is None else self._table
+        dtype = torch.int32 if self._seen < 2**31 else torch.int64  # more of it stays in the cache
+        table = keys.new_zeros(0, dtype=dtype) if self._table is None else self._table.to(dtype)
         if greatest >= len(table):
             table = torch.cat([table, table.new_zeros(greatest + 1 + greatest // 16 - len(table))])
         self._table = table.scatter_add_(0, keys.long(), table.new_ones(1).expand(len(keys)))
@@ -255,7 +262,7 @@ class KeyCounter:
         """The int64 keys, ascending, and their counts. Call it once, after some `add`."""
         if self._table is not None:
             keys = where(self._table != 0)
-            self._counted.append((keys, self._table[keys]))
+            self._counted.append((keys, self._table[keys].long()))
             self._table = None
         self._merge()
         return self._counted.pop()
