@@ -85,7 +85,7 @@ def order(*columns: Tensor) -> Tensor:
 
 def _is_few_runs(values: np.ndarray) -> bool:
     """A stable argsort only merges ascending runs, such as those that ranks send an owner."""
-    return np.count_nonzero(values[1:] < values[:-1]) < MOST_RUNS
+    return int(np.count_nonzero(values[1:] < values[:-1])) < MOST_RUNS
 
 
 def _extent(column: Tensor) -> tuple[int, int]:
